@@ -1,0 +1,1 @@
+"""The optimizer, its state and the row engine."""

@@ -1,0 +1,1 @@
+"""Parameters: paths, trees, collections, packed buffers and summaries."""

@@ -1,0 +1,168 @@
+"""The path of every leaf in a pytree, and patterns over those paths."""
+
+import abc
+import difflib
+import fnmatch
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import DictKey, GetAttrKey, PyTreeDef, SequenceKey
+
+PyTree = Any
+Pattern = str | Sequence[str]
+
+
+class SparseArray(abc.ABC):
+    """A pytree that stands for one array, and so has one path."""
+
+    @property
+    @abc.abstractmethod
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the array that it stands for."""
+
+    @property
+    @abc.abstractmethod
+    def dtype(self) -> np.dtype:
+        """The type of its entries."""
+
+    @abc.abstractmethod
+    def entries(self) -> jax.Array:
+        """Every nonzero entry once, among zeros, in at least float32."""
+
+
+def is_array(leaf: Any) -> bool:
+    """Whether a leaf is an array, a tracer or an array's description. Any other leaf is static."""
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
+
+
+def is_sparse(leaf: Any) -> bool:
+    return isinstance(leaf, SparseArray)
+
+
+def is_trainable(leaf: Any) -> bool:
+    """Whether a leaf is a floating-point array. Integer arrays and PRNG keys are only carried."""
+    return is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)
+
+
+def wide_dtype(dtype: Any) -> np.dtype:
+    """The type in which arithmetic on `dtype` is done: at least float32."""
+    dtype = jax.dtypes.canonicalize_dtype(dtype)
+    return np.dtype(np.float32) if dtype.itemsize < 4 else np.dtype(dtype)
+
+
+def join(*parts: str) -> str:
+    """Join the parts of a path, leaving out empty ones."""
+    return "/".join(part for part in parts if part)
+
+
+def _loaded_class(module: str, name: str) -> tuple[type, ...]:
+    """A class of an optional package. If the package is not imported, no instance can exist."""
+    found = getattr(sys.modules.get(module), name, None)
+    return (found,) if found else ()
+
+
+def _key_name(key: Any) -> str:
+    if isinstance(key, GetAttrKey):
+        return key.name
+    if isinstance(key, SequenceKey):
+        return str(key.idx)
+    return str(key.key if isinstance(key, DictKey) else getattr(key, "key", key))
+
+
+def flatten(tree: PyTree, stop: Callable[[Any], bool] = is_sparse) -> tuple[dict[str, Any], PyTreeDef]:
+    """Every leaf by its path, in the tree's order, and the structure that `unflatten` needs.
+
+    Nodes for which `stop` holds count as leaves. Flax's boxes add nothing to a path.
+
+    >>> flatten({"encoder": [1, {"w": 2}]})[0]
+    {'encoder/0': 1, 'encoder/1/w': 2}
+    """
+    boxes = _loaded_class("flax.nnx", "Variable") + _loaded_class("flax.core.meta", "AxisMetadata")
+    modules = _loaded_class("flax.nnx", "Module")
+    found: dict[str, Any] = {}
+
+    def visit(node: Any, prefix: list[str]) -> None:
+        in_box = isinstance(node, boxes)
+
+        def pause(child: Any) -> bool:
+            return (
+                stop(child) or isinstance(child, modules) or (child is not node and isinstance(child, boxes))
+            )
+
+        for keys, leaf in jax.tree_util.tree_leaves_with_path(node, is_leaf=pause):
+            parts = prefix + [_key_name(key) for key in (keys[1:] if in_box else keys)]
+            path = "/".join(parts)
+            if isinstance(leaf, modules):
+                raise TypeError(_live_module_message(path, leaf))
+            if isinstance(leaf, boxes) and leaf is not node:
+                visit(leaf, parts)
+            elif path in found:
+                raise ValueError(f"Two leaves have the path {path!r}. Rename one of their keys.")
+            else:
+                found[path] = leaf
+
+    visit(tree, [])
+    return found, jax.tree.structure(tree, is_leaf=stop)
+
+
+def unflatten(structure: PyTreeDef, leaves: Mapping[str, Any]) -> PyTree:
+    """The inverse of `flatten`. `leaves` must keep the order that `flatten` gave."""
+    return jax.tree.unflatten(structure, list(leaves.values()))
+
+
+def arrays(tree: PyTree) -> dict[str, Any]:
+    """The array leaves by path, sparse ones included."""
+    return {path: leaf for path, leaf in flatten(tree)[0].items() if is_array(leaf) or is_sparse(leaf)}
+
+
+def _live_module_message(path: str, module: Any) -> str:
+    return (
+        f"Found a live NNX module ({type(module).__name__}) at {repr(path) if path else 'the root'}. "
+        "Trained whole, it would repeat its dropout mask and decay its batch statistics. Split it with "
+        "`graphdef, params, rest = nnx.split(model, nnx.Param, ...)`, pass `params`, and call "
+        "`nnx.merge(graphdef, params, rest, copy=True)` inside the loss."
+    )
+
+
+def nearest(name: str, paths: Iterable[str], limit: int = 5) -> str:
+    """The paths most like `name`, as text for an error message."""
+    close = difflib.get_close_matches(name.replace("*", ""), list(paths), n=limit, cutoff=0)
+    return ", ".join(map(repr, close)) or "(none)"
+
+
+def listing(paths: Iterable[str], limit: int = 8) -> str:
+    """Some paths as text for an error message."""
+    paths = list(paths)
+    more = f" and {len(paths) - limit} more" if len(paths) > limit else ""
+    return ", ".join(map(repr, paths[:limit])) + more
+
+
+def globs(pattern: Pattern | None) -> tuple[str, ...]:
+    """A pattern as a tuple of globs."""
+    found = () if pattern is None else (pattern,) if isinstance(pattern, str) else pattern
+    if not isinstance(found, list | tuple | set | frozenset) or not all(isinstance(g, str) for g in found):
+        raise TypeError(f"A pattern is a glob such as '*embedding', or a list of them, but got {pattern!r}.")
+    return tuple(found)
+
+
+def match(pattern: Pattern | None, paths: Iterable[str]) -> list[str]:
+    """The paths that a pattern matches, in their order. A glob that matches nothing raises.
+
+    >>> match("*/w", ["a/b/w", "a/bias"])
+    ['a/b/w']
+    """
+    paths = list(paths)
+    matched: set[str] = set()
+    for glob in globs(pattern):
+        hits = [path for path in paths if path == glob or fnmatch.fnmatchcase(path, glob)]
+        if not hits:
+            raise ValueError(
+                f"The pattern {glob!r} matches no path. The nearest paths are {nearest(glob, paths)}. "
+                "A pattern must match the whole path; '*' stands for any text, '/' included."
+            )
+        matched.update(hits)
+    return [path for path in paths if path in matched]

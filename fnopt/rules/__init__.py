@@ -1,0 +1,1 @@
+"""Update rules and stages, each written for one array."""

@@ -1,0 +1,1 @@
+"""Row gradients, and the interpreter that finds them in a program."""
