@@ -1,0 +1,7 @@
+"""Checkpoints, and the files of DyNet, Marian, CSLM, word2vec and GloVe."""
+
+from fnopt.io.contents import FormatError
+from fnopt.io.loading import Description, describe, load, load_vectors
+from fnopt.io.saving import save
+
+__all__ = ["Description", "FormatError", "describe", "load", "load_vectors", "save"]

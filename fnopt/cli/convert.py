@@ -1,0 +1,68 @@
+"""Convert a file of parameters to another format."""
+
+import argparse
+import dataclasses
+import sys
+
+from fnopt.cli import source
+from fnopt.io import formats, text
+from fnopt.io.contents import Contents, decoded
+from fnopt.io.files import map_file, naming
+from fnopt.io.saving import with_words
+from fnopt.params import paths
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    source.add_arguments(parser, "IN")
+    parser.add_argument("target", metavar="OUT", help="the file to write")
+    parser.add_argument(
+        "--format",
+        "--to",
+        choices=sorted(formats.FORMATS),
+        help="OUT's format (default: by suffix, or safetensors)",
+    )
+    parser.add_argument(
+        "--tables",
+        action="append",
+        metavar="PATTERN",
+        help="the lookup tables (default: those that IN marks)",
+    )
+    parser.add_argument(
+        "--words", metavar="FILE", help="the word for each row of the table, one on each line"
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    _, contents = source.read(args)
+    words = _read_words(args.words) if args.words else None
+    if args.tables:
+        contents.tables = paths.match(args.tables, contents.arrays)
+    with naming("save", args.target):
+        target = formats.for_saving(args.target, args.format)
+        if words is not None:
+            contents = with_words(contents, words, target)
+        metadata = {name: value for name, value in contents.metadata.items() if target.keeps_metadata(name)}
+        kept = dataclasses.replace(contents, metadata=metadata)
+        formats.write(args.target, target, kept, progress=True, sync=True)
+    if lost := _left_out(contents, target):
+        print(
+            f"fnopt convert: left out what {target.name} files cannot hold: {'; '.join(lost)}.",
+            file=sys.stderr,
+        )
+
+
+def _read_words(path: str) -> list[str]:
+    with naming("load", path):
+        lines = text.lines(text.normalized(map_file(path)))
+        return [decoded(bytes(line.text), line.where) for line in lines]
+
+
+def _left_out(contents: Contents, target: formats.Format) -> list[str]:
+    written = contents.matrices() if target.only_tables else contents.arrays
+    lost = {
+        "arrays": [path for path in contents.arrays if path not in written],
+        "words": [] if "words" in target.holds else contents.words,
+        "numbers": [] if "numbers" in target.holds else list(contents.numbers),
+        "metadata": [name for name in contents.metadata if not target.keeps_metadata(name)],
+    }
+    return [f"the {kind} {paths.listing(names, limit=3)}" for kind, names in lost.items() if names]

@@ -1,0 +1,202 @@
+"""Checkpoints: plain safetensors, laid out so that JAX can use a mapped file without a copy.
+
+The safetensors library aligns arrays to 8 bytes where JAX needs 64, and knows only some of JAX's dtypes,
+so the container is read and written here.
+"""
+
+import json
+import struct
+from typing import Any, BinaryIO
+
+import jax.numpy as jnp
+import numpy as np
+
+from fnopt.io.binary import Cursor
+from fnopt.io.contents import Advance, Contents, FormatError, blocks, checked_shape, encoded
+from fnopt.io.files import Data
+
+VERSION = 1
+ALIGNMENT = 64
+LARGE = 1 << 20  # An array of this many bytes is worth mapping rather than copying.
+
+_MAX_HEADER = 100_000_000  # The limit of the safetensors library.
+_METADATA, _OURS, _PADDING = "__metadata__", "fnopt.", "__padding__/"
+_DTYPES = {
+    "BOOL": "bool",
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "C64": "complex64",
+}
+_CODES = {name: code for code, name in _DTYPES.items()}
+_READ_ONLY = {"F8_E8M0": "float8_e8m0fnu", "F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz"}
+
+
+def recognizes(head: bytes) -> bool:
+    """A length and then JSON. In Marian's files a version of 1 can be followed by the same byte."""
+    return head[8:9] == b"{" and b"\0" in head[:8] and int.from_bytes(head[:8], "little") > 1
+
+
+def read(data: Data, advance: Advance) -> Contents:
+    cursor = Cursor(data)
+    header = _read_header(cursor)
+    metadata = _checked(header.pop(_METADATA, None) or {}, dict, (str,), "the metadata")
+    _check_version(metadata.get(_OURS + "version", str(VERSION)))
+    arrays = _read_arrays(cursor, header)
+
+    def field(name: str, container: type, *kinds: type) -> Any:
+        text, what = metadata.get(_OURS + name), f"the entry {_OURS + name!r}"
+        return container() if text is None else _checked(_parse(text, what), container, kinds, what)
+
+    for path in field("padding", list, str):
+        arrays.pop(path, None)
+    for path, name in field("dtypes", dict, str).items():
+        if path in arrays:
+            arrays[path] = _retyped(path, arrays[path], name)
+    return Contents(
+        arrays,
+        tables=[path for path in field("tables", list, str) if path in arrays],
+        words=field("words", list, str) or None,
+        metadata={name: text for name, text in metadata.items() if not name.startswith(_OURS)},
+        key_impls={path: impl for path, impl in field("keys", dict, str).items() if path in arrays},
+        numbers=field("numbers", dict, bool, int, float),
+    )
+
+
+def write(file: BinaryIO, contents: Contents, advance: Advance) -> None:
+    _check_names(contents)
+    stored = _in_stored_order(contents.arrays)
+    entries, start = {}, 0
+    for path, array in stored.items():
+        entries[path] = _entry(path, array) | {"data_offsets": [start, start + array.nbytes]}
+        start += array.nbytes
+    header = {_METADATA: _metadata(contents, stored), **dict.fromkeys(contents.arrays), **entries}
+    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+    text += b" " * (-(8 + len(text)) % ALIGNMENT)
+    if len(text) > _MAX_HEADER:
+        raise FormatError(
+            f"its names and words take {len(text):,} bytes, and safetensors allows {_MAX_HEADER:,}"
+        )
+    file.write(struct.pack("<Q", len(text)) + text)
+    for array in stored.values():
+        file.writelines(block.view(np.uint8).data for block in blocks(array, advance))
+
+
+def _check_names(contents: Contents) -> None:
+    for path in contents.arrays:
+        encoded(path)
+        if path == _METADATA or path.startswith(_PADDING):
+            raise FormatError(f"the path {path!r} is reserved. Rename it")
+    for name, text in contents.metadata.items():
+        encoded(name + text)
+        if name.startswith(_OURS):
+            raise FormatError(f"the metadata name {name!r} is reserved, as all that start with {_OURS!r} are")
+
+
+def _in_stored_order(arrays: dict[str, Any]) -> dict[str, Any]:
+    """An order in which every large array is aligned. Safetensors allows no gaps, so padding is an array."""
+
+    def rank(path: str) -> tuple[bool, bool, int]:
+        array = arrays[path]
+        return array.nbytes % ALIGNMENT > 0, array.nbytes < LARGE, -array.dtype.itemsize
+
+    stored, end = {}, 0
+    for path in sorted(arrays, key=rank):
+        array = arrays[path]
+        if gap := -end % (ALIGNMENT if array.nbytes >= LARGE else array.dtype.alignment):
+            stored[f"{_PADDING}{len(stored)}"] = np.zeros(gap, np.uint8)
+        stored[path] = array
+        end += gap + array.nbytes
+    return stored
+
+
+def _entry(path: str, array: Any) -> dict[str, Any]:
+    """A type that safetensors lacks is stored as bytes, or as pairs if it is complex."""
+    dtype, shape = array.dtype, list(array.shape)
+    if dtype.name in _CODES:
+        return {"dtype": _CODES[dtype.name], "shape": shape}
+    if dtype.name == "complex128":
+        return {"dtype": "F64", "shape": [*shape, 2]}
+    if dtype.itemsize == 1 and jnp.issubdtype(dtype, jnp.number):
+        return {"dtype": "U8", "shape": shape}
+    raise FormatError(f"{path!r} has the dtype {dtype}, which is not one of JAX's. Cast it or leave it out")
+
+
+def _metadata(contents: Contents, stored: dict[str, Any]) -> dict[str, str]:
+    fields = {
+        "dtypes": {path: x.dtype.name for path, x in stored.items() if x.dtype.name not in _CODES},
+        "keys": contents.key_impls,
+        "numbers": contents.numbers,
+        "tables": contents.tables,
+        "words": contents.words,
+        "padding": [path for path in stored if path not in contents.arrays],
+    }
+    ours = {_OURS + name: json.dumps(value, separators=(",", ":")) for name, value in fields.items() if value}
+    return {_OURS + "version": str(VERSION), **ours, **contents.metadata}
+
+
+def _read_header(cursor: Cursor) -> dict[str, Any]:
+    [length] = cursor.unpack("Q", "the header's length")
+    start = cursor.skip(length, "the header")
+    if length > _MAX_HEADER:
+        raise FormatError(f"its header takes {length:,} bytes, and safetensors allows {_MAX_HEADER:,}")
+    header = _parse(cursor.data[start : cursor.position], "the header")
+    return _checked(header, dict, (dict, type(None)), "the header")
+
+
+def _parse(text: str | bytes, what: str) -> Any:
+    try:
+        return json.loads(text)
+    except RecursionError:
+        raise FormatError(f"it is corrupt: {what} is nested past the three levels of safetensors") from None
+    except ValueError as error:
+        raise FormatError(f"it is corrupt: {what} is not valid JSON ({error})") from None
+
+
+def _checked(value: Any, container: type, kinds: tuple[type, ...], what: str) -> Any:
+    """A list or dict from JSON, if all its values are of the given kinds."""
+    if type(value) is not container or not all(
+        type(item) in kinds for item in (value.values() if container is dict else value)
+    ):
+        raise FormatError(f"it is corrupt: {what} has values of the wrong kind")
+    return value
+
+
+def _check_version(version: str) -> None:
+    if version != str(VERSION):
+        raise FormatError(
+            f"it has the format version {version!r:.20}, and this release reads version {VERSION}. "
+            "If a newer fnopt wrote it, upgrade"
+        )
+
+
+def _read_arrays(cursor: Cursor, header: dict[str, Any]) -> dict[str, np.ndarray]:
+    """The arrays in the header's order. They must fill the rest of the file, without gaps or overlaps."""
+    offsets = {
+        path: _checked((entry or {}).get("data_offsets"), list, (int,), f"the entry for {path!r}")
+        for path, entry in header.items()
+    }
+    arrays, base = {}, cursor.position
+    for path in sorted(header, key=offsets.__getitem__):
+        code, start = str(header[path].get("dtype")), cursor.position
+        if not (dtype := _DTYPES.get(code) or _READ_ONLY.get(code)):
+            raise FormatError(f"{path!r} has the dtype {code!r:.20}, which this release does not read")
+        arrays[path] = cursor.array(dtype, checked_shape(path, header[path].get("shape")), repr(path))
+        if offsets[path] != [start - base, cursor.position - base]:
+            raise FormatError(
+                f"it is corrupt: the offsets of {path!r} do not fit its shape and its neighbours"
+            )
+    cursor.finish()
+    return {path: arrays[path] for path in header}
+
+
+def _retyped(path: str, array: np.ndarray, name: str) -> np.ndarray:
+    if name == "complex128" and array.dtype == np.float64 and array.shape[-1:] == (2,):
+        return array.view(np.complex128)[..., 0]
+    dtype = getattr(getattr(jnp, name, None), "dtype", None)
+    if not isinstance(dtype, np.dtype) or dtype.itemsize != 1 or array.dtype != np.uint8:
+        raise FormatError(f"{path!r} has the dtype {name!r:.40}, which this version of JAX does not have")
+    return array.view(dtype)

@@ -1,0 +1,159 @@
+"""What a file holds, in the one form that every format is read into and written from."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fnopt.params import paths
+
+Advance = Callable[[int], Any]
+"""Called with the number of bytes that a reader or writer has just got through."""
+
+MAX_RANK = 32
+_BLOCK = 1 << 22
+
+
+class FormatError(ValueError):
+    """A file is not what its format demands, or a format cannot hold what is to be saved."""
+
+
+@dataclasses.dataclass
+class Contents:
+    """The arrays of a file in its own order, and everything that it says about them."""
+
+    arrays: dict[str, Any]
+    tables: list[str] = dataclasses.field(default_factory=list)
+    words: list[str] | None = None
+    metadata: dict[str, str] = dataclasses.field(default_factory=dict)
+    key_impls: dict[str, str] = dataclasses.field(default_factory=dict)  # These arrays are raw PRNG keys.
+    numbers: dict[str, bool | int | float] = dataclasses.field(default_factory=dict)
+
+    def add(self, path: str, array: np.ndarray) -> None:
+        if path in self.arrays:
+            raise FormatError(f"it holds {path!r} twice. Each array needs a name of its own")
+        self.arrays[path] = array
+
+    def renamed(self, rename: Callable[[str], str | None]) -> "Contents":
+        """The same under other paths. What `rename` gives `None` for is left out."""
+
+        def moved(entries: dict[str, Any]) -> dict[str, Any]:
+            return {new: value for path, value in entries.items() if (new := rename(path)) is not None}
+
+        return dataclasses.replace(
+            self,
+            arrays=moved(self.arrays),
+            tables=list(moved(dict.fromkeys(self.tables))),
+            key_impls=moved(self.key_impls),
+            numbers=moved(self.numbers),
+        )
+
+    def under(self, prefix: str) -> "Contents":
+        """What lies under `prefix`, named without it. An array named `prefix` itself keeps its last part."""
+        prefix = prefix.strip("/")
+        if not prefix:
+            return self
+        found = self.renamed(lambda path: path[len(prefix) + 1 :] if path.startswith(prefix + "/") else None)
+        if found.arrays or found.numbers:
+            return found
+        if prefix in self.arrays:
+            return self.renamed({prefix: prefix.rpartition("/")[2]}.get)
+        raise FormatError(
+            f"nothing lies under {prefix!r}. The nearest paths are {paths.nearest(prefix, self.arrays)}"
+        )
+
+    def matrices(self) -> dict[str, Any]:
+        """The arrays for a format that holds only tables: those marked as tables, or else all."""
+        chosen = {path: self.arrays[path] for path in self.tables or self.arrays}
+        if not chosen:
+            raise FormatError("there is no table to write")
+        for path, array in chosen.items():
+            if array.ndim != 2 or not array.size:
+                raise FormatError(
+                    f"this format holds only tables with rows and columns, but {path!r} has shape "
+                    f"{array.shape}. Choose the tables with `tables`"
+                )
+        return chosen
+
+    def word_table(self) -> tuple[list[str], Any]:
+        """The words and the one table whose rows they name."""
+        if self.words is None:
+            raise FormatError("the table has no words. Save it with `words`, one for each row")
+        if len(matrices := self.matrices()) > 1:
+            raise FormatError(
+                f"words belong to one table, not to {paths.listing(matrices)}. Choose one with `tables`"
+            )
+        [(path, table)] = matrices.items()
+        if len(self.words) != len(table):
+            raise FormatError(f"there are {len(self.words):,} words for the {len(table):,} rows of {path!r}")
+        return self.words, table
+
+
+def checked_shape(path: str, shape: Any) -> tuple[int, ...]:
+    """A shape from a header, if an array can have it."""
+    valid = isinstance(shape, list | tuple) and all(type(n) is int and n >= 0 for n in shape)
+    if not valid or len(shape) > MAX_RANK or math.prod(max(n, 1) for n in shape) >= 1 << 58:
+        raise FormatError(f"{path!r} has the impossible shape {shape!s:.80}. The header is corrupt")
+    return tuple(shape)
+
+
+def encoded(name: str, forbidden: bytes = b"") -> bytes:
+    """A name as UTF-8, unless it has a character that the format gives a meaning to."""
+    try:
+        text = name.encode()
+    except UnicodeEncodeError:
+        raise FormatError(f"{name!r} is not valid Unicode. Rename it") from None
+    if len(text.translate(None, forbidden)) < len(text):
+        found = next(chr(byte) for byte in text if byte in forbidden)
+        raise FormatError(f"this format cannot hold the {found!r} in the name {name!r}. Rename it")
+    return text
+
+
+def decoded(text: bytes, what: str) -> str:
+    try:
+        return text.decode()
+    except UnicodeDecodeError:
+        raise FormatError(f"{what} is not UTF-8: {text[:40]!r}") from None
+
+
+def to_host(array: Any) -> np.ndarray:
+    """An array's values, without a copy where they are in the host's memory already."""
+    if isinstance(array, jax.Array):
+        # JAX keeps a host copy for as long as the array lives, so ask a short-lived twin for it.
+        shards = [shard.data for shard in array.addressable_shards]
+        array = jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
+    array = np.asarray(array)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def blocks(array: Any, advance: Advance, size: int = _BLOCK) -> Iterator[np.ndarray]:
+    """An array's values in row-major order, `size` at a time."""
+    flat = to_host(array).reshape(-1)
+    for start in range(0, flat.size, size):
+        block = np.ascontiguousarray(flat[start : start + size])
+        yield block
+        advance(block.nbytes)
+
+
+def float32_blocks(path: str, array: Any, advance: Advance, size: int = _BLOCK) -> Iterator[np.ndarray]:
+    """`blocks` for a format that holds only float32."""
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        raise FormatError(
+            f"this format holds only floating-point numbers, but {path!r} is {array.dtype}. "
+            "Cast it or leave it out"
+        )
+    for block in blocks(array, advance, size):
+        yield to_float32(block, repr(path))
+
+
+def to_float32(values: np.ndarray, where: str) -> np.ndarray:
+    """Round to float32, but never to infinity."""
+    with np.errstate(all="ignore", over="raise"):
+        try:
+            return values.astype(np.float32, copy=False)
+        except FloatingPointError:
+            raise FormatError(f"{where} has a number too large for float32") from None

@@ -1,0 +1,110 @@
+"""Fitting what a file holds to the tree that the caller expects."""
+
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fnopt.io import leaves
+from fnopt.io.contents import Contents, FormatError
+from fnopt.params import paths
+from fnopt.params.packed import open_packed
+
+_SHOWN = 20
+
+
+def expected_leaves(nodes: dict[str, Any]) -> dict[str, Any]:
+    """The arrays and numbers of a flattened tree, with those in a `Packed` described under their paths."""
+    expected = {}
+    for path, node in nodes.items():
+        if leaves.is_packed_arrays(node):
+            parts = paths.arrays(described(node))
+            expected |= {paths.join(path, name): part for name, part in parts.items()}
+        elif paths.is_array(node) or leaves.is_number(node):
+            expected[path] = node
+    return expected
+
+
+def described(packed: Any) -> Any:
+    """A `Packed` opened into the shapes and dtypes of its arrays."""
+    return open_packed(jax.tree.map(lambda buffer: jax.ShapeDtypeStruct(buffer.shape, buffer.dtype), packed))
+
+
+def fitted(contents: Contents, expected: dict[str, Any]) -> dict[str, np.ndarray]:
+    """The stored array for each expected leaf, in its dtype. Every mismatch is reported at once."""
+    # A step count often starts as a Python number and is an array after the first step.
+    stored = {
+        path: np.asarray(x) for path, x in contents.numbers.items() if paths.is_array(expected.get(path))
+    }
+    stored |= contents.arrays
+    faults = {
+        "missing from the file": [
+            repr(p) for p, x in expected.items() if paths.is_array(x) and p not in stored
+        ],
+        "extra in the file": [repr(path) for path in stored if path not in expected],
+        "misshapen": [],
+        "of a dtype that does not convert exactly": [],
+    }
+    arrays = {}
+    for path in (path for path in expected if path in stored):
+        array, like, impl = stored[path], expected[path], contents.key_impls.get(path)
+        shape = () if leaves.is_number(like) else _stored_form(like).shape
+        if array.shape != shape and (impl is not None) == _wants_key(like):
+            faults["misshapen"].append(f"{path!r} is {array.shape} in the file and {shape} in `like`")
+        elif (converted := _converted(array, impl, like, from_number=path not in contents.arrays)) is None:
+            found = f"key<{impl}>" if impl else array.dtype
+            wanted = getattr(like, "dtype", type(like).__name__)
+            faults["of a dtype that does not convert exactly"].append(
+                f"{path!r} is {found} in the file and {wanted} in `like`"
+            )
+        else:
+            arrays[path] = converted
+    if any(faults.values()):
+        raise FormatError(
+            "it does not match `like`. " + ". ".join(_sentence(*x) for x in faults.items() if x[1])
+        )
+    return arrays
+
+
+def _sentence(kind: str, faults: list[str]) -> str:
+    more = f" and {len(faults) - _SHOWN:,} more" if len(faults) > _SHOWN else ""
+    return f"Paths {kind}: {', '.join(faults[:_SHOWN])}{more}"
+
+
+def _wants_key(like: Any) -> bool:
+    return paths.is_array(like) and leaves.is_key(like)
+
+
+def _stored_form(like: Any) -> Any:
+    """A leaf as a file holds it: keys as their raw words."""
+    if not leaves.is_key(like):
+        return like
+    return jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(like.shape, like.dtype))
+
+
+def _converted(array: np.ndarray, impl: str | None, like: Any, from_number: bool) -> np.ndarray | None:
+    """The array in `like`'s dtype, or `None` if that would change a value."""
+    if impl is not None or _wants_key(like):
+        fits = _wants_key(like) and array.dtype == np.uint32 and impl == _impl_name(like.dtype)
+        return array if fits else None
+    if leaves.is_number(like) or array.dtype == like.dtype:
+        return array
+    if from_number and array.dtype == np.float64 and jnp.issubdtype(like.dtype, jnp.floating):
+        with np.errstate(over="ignore"):
+            return array.astype(like.dtype)
+    if not jnp.issubdtype(like.dtype, jnp.inexact) and jnp.issubdtype(array.dtype, jnp.inexact):
+        return None
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        try:
+            converted = array.astype(like.dtype)
+            same = (converted.astype(array.dtype) == array) & ((converted < 0) == (array < 0))
+        except (TypeError, OverflowError):
+            return None
+        return converted if (same | ((converted != converted) & (array != array))).all() else None
+
+
+def _impl_name(dtype: Any) -> str:
+    words = _stored_form(jax.ShapeDtypeStruct((), dtype))
+    return leaves.key_impl(jax.random.wrap_key_data(jnp.zeros(words.shape, words.dtype), dtype=dtype))
