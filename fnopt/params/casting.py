@@ -2,8 +2,29 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+
+_KINDS = (jnp.integer, jnp.floating, jnp.complexfloating)
+
+
+def cast(path: str, value: Any, dtype: Any = None) -> Any:
+    """`value` as an array of `dtype`, or of its own dtype as JAX holds it. Host values stay on the host.
+
+    Floats are rounded, but fractions, imaginary parts and high bits of integers are never dropped.
+    """
+    array = value if isinstance(value, jax.Array) else _host_array(path, value)
+    wanted = array.dtype if dtype is None else dtype
+    dtype = jax.dtypes.canonicalize_dtype(wanted, allow_extended_dtype=True)
+    if array.dtype == dtype:
+        return array
+    if _kind(array.dtype) > _kind(dtype):
+        raise TypeError(
+            f"{path!r} holds {dtype}, but the value is {array.dtype}. Convert it first if that is meant."
+        )
+    check_fits(path, array, dtype)
+    return array.astype(dtype)
 
 
 def check_fits(path: str, value: Any, dtype: Any) -> None:
@@ -17,3 +38,19 @@ def check_fits(path: str, value: Any, dtype: Any) -> None:
                 f"The values of {path!r} run from {low} to {high}, which {dtype} cannot hold. Use a "
                 "wider dtype; 64-bit types need jax.config.update('jax_enable_x64', True)."
             )
+
+
+def _host_array(path: str, value: Any) -> Any:
+    if isinstance(value, list | tuple) and any(isinstance(x, jax.Array) for x in value):
+        return jnp.asarray(value)
+    array = np.asarray(value)
+    if _kind(array.dtype) == len(_KINDS):
+        raise TypeError(f"The value for {path!r} must be numbers, but it is a {type(value).__name__}.")
+    return array
+
+
+def _kind(dtype: Any) -> int:
+    """A rank such that each kind of number can stand for those before it."""
+    if dtype == np.bool_:
+        return 0
+    return next((rank for rank, kind in enumerate(_KINDS) if jnp.issubdtype(dtype, kind)), len(_KINDS))

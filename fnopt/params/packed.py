@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.core import Tracer
-from jax.tree_util import DictKey, PyTreeDef
+from jax.tree_util import DictKey
 
 from fnopt.params import paths
 from fnopt.params.casting import check_fits
@@ -38,7 +38,7 @@ class Layout:
     """Everything about a packed tree except its numbers. `slots` is sorted by path."""
 
     slots: tuple[Slot, ...]
-    structure: PyTreeDef
+    structure: Any
     order: tuple[str, ...]
     statics: tuple[tuple[str, Any], ...]
 
@@ -194,6 +194,11 @@ def is_packed(node: Any) -> bool:
     return isinstance(node, Packed)
 
 
+def is_store(node: Any) -> bool:
+    """Whether a node is a `Packed`, opened or not."""
+    return isinstance(node, _Store)
+
+
 def open_packed(tree: PyTree) -> PyTree:
     """Split every `Packed` in a tree into an `Opened`, to be differentiated.
 
@@ -251,7 +256,7 @@ def _assign_slots(arrays: Mapping[str, Any], align: int) -> tuple[Slot, ...]:
     slots, ends = [], {}
     for path in sorted(arrays):  # Code points sort as their UTF-8 bytes do, which is Marian's order.
         shape = arrays[path].shape
-        dtype = jax.dtypes.canonicalize_dtype(arrays[path].dtype, allow_extended_dtype=True)
+        dtype: Any = jax.dtypes.canonicalize_dtype(arrays[path].dtype, allow_extended_dtype=True)
         unit = align // math.gcd(align, dtype.itemsize)
         slot = Slot(path, dtype, shape, offset=ends.get(dtype, 0), padding=-math.prod(shape) % unit)
         ends[dtype] = slot.offset + slot.size + slot.padding

@@ -3,18 +3,15 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.core import Tracer
 
-from fnopt.params import paths
+from fnopt.params import paths, statistics
 from fnopt.params.packed import is_packed, open_packed
 from fnopt.params.paths import Pattern, PyTree
-
-_HOST_BLOCK = 1 << 18  # Elements of a NumPy array that are widened at a time.
 
 
 def size(tree: PyTree, frozen: Pattern | None = None) -> int:
@@ -44,7 +41,7 @@ def global_norm(tree: PyTree) -> jax.Array:
 
 @jax.jit
 def _global_norm(leaves: list[Any]) -> jax.Array:
-    squares = [jnp.sum(_real_entries(leaf) ** 2) for leaf in leaves]
+    squares = [jnp.sum(statistics.real_entries(leaf) ** 2) for leaf in leaves]
     return jnp.sqrt(sum(squares, jnp.float32(0)))
 
 
@@ -73,7 +70,7 @@ class ArraySummary:
     @property
     def rms(self) -> float | None:
         """The root mean square: the L2 norm of a typical entry."""
-        return None if self.norm is None else self.norm / math.sqrt(self.size - self.nonfinite)
+        return None if self.norm is None else self.norm / math.sqrt(max(self.size - self.nonfinite, 1))
 
 
 class Summary(Mapping[str, ArraySummary]):
@@ -164,45 +161,6 @@ def _named_arrays(tree: PyTree, values: bool = True) -> dict[str, Any]:
     }
 
 
-class _Statistics(NamedTuple):
-    """Of the finite entries. Their norm is `scale * sqrt(squares)`, which cannot overflow on the way."""
-
-    low: Any
-    high: Any
-    scale: Any
-    squares: Any
-    nonfinite: Any
-
-
-def _statistics(values: Any, xp: Any) -> _Statistics:
-    finite = xp.isfinite(values)
-    low, high = xp.min(xp.where(finite, values, xp.inf)), xp.max(xp.where(finite, values, -xp.inf))
-    scale = xp.maximum(xp.sqrt(xp.maximum(xp.maximum(-low, high), 0)), 1e-18)
-    squares = xp.sum(xp.where(finite, values / scale / scale, 0) ** 2)
-    return _Statistics(low, high, scale * scale, squares, xp.sum(~finite, dtype=values.dtype))
-
-
-def _real_entries(leaf: Any) -> jax.Array:
-    values = leaf.entries() if paths.is_sparse(leaf) else leaf
-    values = jnp.abs(values) if jnp.iscomplexobj(values) else values
-    return values.astype(jnp.promote_types(paths.wide_dtype(values.dtype), jnp.float32))
-
-
-@jax.jit
-def _device_statistics(leaf: Any) -> _Statistics:
-    values = _real_entries(leaf)
-    if not paths.is_sparse(leaf):
-        return _statistics(values, jnp)
-    # The rows that are not listed hold zeros.
-    return _statistics(jnp.append(values, jnp.zeros(1, values.dtype)), jnp)
-
-
-def _host_statistics(array: np.ndarray) -> list[_Statistics]:
-    flat = array.reshape(-1, order="A") if array.flags.forc else array.flat
-    blocks = (flat[start : start + _HOST_BLOCK] for start in range(0, array.size, _HOST_BLOCK))
-    return [_statistics((abs(x) if np.iscomplexobj(x) else x).astype(np.float64), np) for x in blocks]
-
-
 def _why_unmeasured(leaf: Any) -> str:
     """Why an array has no statistics, or nothing if it has."""
     for part in jax.tree.leaves(leaf):
@@ -224,22 +182,10 @@ def _summarize(leaf: Any) -> ArraySummary:
     facts = ArraySummary(tuple(leaf.shape), str(leaf.dtype), stored, note=_why_unmeasured(leaf))
     if facts.note:
         return facts
-    if isinstance(leaf, np.ndarray | np.generic):
-        blocks = _host_statistics(np.asarray(leaf))
-    else:
-        with jax.ensure_compile_time_eval():
-            blocks = [_Statistics(*map(float, jax.device_get(_device_statistics(leaf))))]
-    nonfinite = int(sum(block.nonfinite for block in blocks))
+    low, high, norm, nonfinite = statistics.measure(leaf)
     notes = ["rows"] * paths.is_sparse(leaf) + [f"{nonfinite:,} not finite"] * (nonfinite > 0)
     facts = dataclasses.replace(facts, nonfinite=nonfinite, note=", ".join(notes))
-    if nonfinite >= facts.size:
-        return facts
-    return dataclasses.replace(
-        facts,
-        norm=math.hypot(*(float(block.scale) * math.sqrt(block.squares) for block in blocks)),
-        min=float(min(block.low for block in blocks)),
-        max=float(max(block.high for block in blocks)),
-    )
+    return dataclasses.replace(facts, norm=norm, min=low, max=high) if low <= high else facts
 
 
 def _count(number: int, noun: str) -> str:

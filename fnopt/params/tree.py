@@ -5,8 +5,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
 
-from fnopt.params import paths
+from fnopt.params import casting, paths, placement
+from fnopt.params.packed import is_store, open_packed
 from fnopt.params.paths import Pattern, PyTree
 
 
@@ -23,7 +26,7 @@ class Params(Mapping[str, Any]):
     _leaves: dict[str, Any]
 
     def __init__(self, mapping: Mapping[str, Any]) -> None:
-        leaves = paths.flatten(dict(mapping))[0]
+        leaves = paths.flatten(dict(mapping), stop=_is_whole)[0]
         object.__setattr__(self, "_leaves", dict(sorted(leaves.items())))
 
     @classmethod
@@ -46,8 +49,89 @@ class Params(Mapping[str, Any]):
         return Params({path: self[path] for path in paths.match(pattern, self)})
 
     def set(self, path: str, value: Any) -> "Params":
-        """A copy in which `path` holds `value`."""
-        return Params({**self, path: jnp.asarray(value)})
+        """A copy in which `path`, old or new, holds `value`.
+
+        An array keeps its own shape and dtype, so a table can grow. A number fills the array that it
+        replaces, and a list takes that array's dtype. A replacement of the same shape is sharded alike.
+
+        >>> Params({"bias": jnp.ones(2)}).set("bias", 0)["bias"]
+        Array([0., 0.], dtype=float32)
+        """
+        if not isinstance(path, str) or not path or path.startswith("/"):
+            raise ValueError(f"A path is text such as 'encoder/w', with no leading slash, but got {path!r}.")
+        return Params(
+            {**self, path: value if _is_whole(value) else _replacement(path, value, self.get(path))}
+        )
+
+    def set_rows(self, path: str, ids: Any, values: Any) -> "Params":
+        """A copy in which row `ids[i]` of the table at `path` is `values[i]`, such as a pretrained vector.
+
+        The table keeps its dtype and sharding. Ids must be distinct and inside the table; traced ids
+        cannot be checked, and those outside the table set nothing.
+
+        >>> Params({"table": jnp.zeros((3, 1))}).set_rows("table", [2, 0], [[5], [7]])["table"].tolist()
+        [[7.0], [0.0], [5.0]]
+        """
+        table = self[path]
+        if not paths.is_array(table) or not table.shape:
+            raise ValueError(f"{path!r} has no rows to set: it is {_describe(table)}.")
+        ids = _row_ids(path, ids, table.shape[0])
+        values = casting.cast(path, values, table.dtype)
+        if values.shape != ids.shape + table.shape[1:]:
+            raise ValueError(
+                f"Ids of shape {ids.shape} into {path!r}, of shape {table.shape}, need values of shape "
+                f"{ids.shape + table.shape[1:]}, but the values have shape {values.shape}."
+            )
+        write = jax.jit(_write_rows, out_shardings=placement.spread_sharding(table))
+        return Params({**self, path: write(table, ids, values)})
+
+    def copy_from(self, tree: PyTree, prefix: str = "", only: Pattern | None = None) -> "Params":
+        """A copy with the values of `tree`'s arrays, or of those that match `only`, under `prefix`.
+
+        Each must have a parameter here with its path and shape, and takes that parameter's dtype and
+        sharding. Other parameters stay as they are. The result shares no memory with `tree`.
+
+        >>> params = Params({"encoder/w": jnp.zeros(2), "head": jnp.zeros(1)})
+        >>> params.copy_from({"w": jnp.ones(2)}, prefix="encoder")["encoder/w"].tolist()
+        [1.0, 1.0]
+        """
+        source = paths.arrays(open_packed(tree))
+        if not source:
+            raise ValueError(f"There is nothing to copy: the {type(tree).__name__} holds no array.")
+        chosen = source if only is None else paths.match(only, source)
+        values = {paths.join(prefix.strip("/"), path): source[path] for path in chosen}
+        self._check_copy(values)
+        return Params({**self, **{path: _copy_like(path, x, self[path]) for path, x in values.items()}})
+
+    def _check_copy(self, values: Mapping[str, Any]) -> None:
+        faults = []
+        for path, value in values.items():
+            if path not in self:
+                faults.append(f"{path!r} is not a parameter")
+            elif not all(map(paths.is_array, (value, self[path]))) or value.shape != self[path].shape:
+                faults.append(f"{path!r} is {_describe(self[path])} here but {_describe(value)} there")
+        if faults:
+            more = f"; and {len(faults) - 8} more" if len(faults) > 8 else ""
+            raise ValueError(
+                f"Cannot copy: {'; '.join(faults[:8])}{more}. The parameters are {paths.listing(self)}. "
+                "Choose arrays with `only=`, move them with `prefix=`, or fill part of a table with set_rows."
+            )
+
+    def get(self, path: str, default: Any = None) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
+        """The parameter at `path`, or `default` if there is none."""
+        return self._leaves.get(path, default)
+
+    def __eq__(self, other: object) -> bool:
+        """Whether both have the same paths, shapes, dtypes and values. NaN equals NaN."""
+        if not isinstance(other, Mapping):
+            return NotImplemented
+        return self.keys() == other.keys() and all(_same(leaf, other[path]) for path, leaf in self.items())
+
+    def __repr__(self) -> str:
+        entries = [f"{path!r}: {_describe(leaf)}" for path, leaf in self.items()]
+        if sum(map(len, entries)) < 80:
+            return f"Params({{{', '.join(entries)}}})"
+        return "Params({\n" + "".join(f"    {entry},\n" for entry in entries) + "})"
 
     def __getitem__(self, path: str) -> Any:
         if path not in self._leaves:
@@ -73,12 +157,73 @@ class Params(Mapping[str, Any]):
         return tuple(self._leaves.values()), tuple(self._leaves)
 
     def tree_flatten_with_keys(self) -> tuple[Iterable[Any], tuple[str, ...]]:
-        return [(jax.tree_util.DictKey(path), leaf) for path, leaf in self._leaves.items()], tuple(
-            self._leaves
-        )
+        children = [(jax.tree_util.DictKey(path), leaf) for path, leaf in self._leaves.items()]
+        return children, tuple(self._leaves)
 
     @classmethod
     def tree_unflatten(cls, names: tuple[str, ...], leaves: Iterable[Any]) -> "Params":
         params = object.__new__(cls)
         object.__setattr__(params, "_leaves", dict(zip(names, leaves)))
         return params
+
+
+def _is_whole(node: Any) -> bool:
+    """Whether a node stays under one path although it is not a leaf."""
+    return node is None or paths.is_sparse(node) or is_store(node)
+
+
+def _describe(leaf: Any) -> str:
+    if paths.is_array(leaf) or paths.is_sparse(leaf):
+        return f"{'rows of ' * paths.is_sparse(leaf)}{leaf.dtype} of shape {tuple(leaf.shape)}"
+    return repr(leaf)
+
+
+def _same(a: Any, b: Any) -> bool:
+    if a is b:
+        return True
+    if _is_whole(a) or _is_whole(b):
+        (parts_a, structure_a), (parts_b, structure_b) = jax.tree.flatten(a), jax.tree.flatten(b)
+        return structure_a == structure_b and all(map(_same, parts_a, parts_b))
+    if not all(isinstance(x, jax.Array | np.ndarray | np.generic) for x in (a, b)):
+        return type(a) is type(b) and bool(a == b)
+    if a.shape != b.shape or a.dtype != b.dtype:
+        return False
+    b = placement.place_like(b, a)
+    return bool(((a == b) | ((a != a) & (b != b))).all())
+
+
+def _replacement(path: str, value: Any, old: Any) -> jax.Array:
+    if paths.is_array(value):
+        value = casting.cast(path, value)
+    elif isinstance(value, int | float | complex) and paths.is_array(old):
+        return jnp.full_like(old, casting.cast(path, value, old.dtype))
+    else:
+        value = casting.cast(path, value, old.dtype if paths.is_array(old) else None)
+    keep = isinstance(value, jax.Array) and placement.spread_sharding(value) is not None
+    fits = paths.is_array(old) and old.shape == value.shape
+    return jnp.asarray(placement.place_like(value, old) if fits and not keep else value)
+
+
+def _copy_like(path: str, value: Any, old: Any) -> jax.Array:
+    # Sharing memory would let a step that donates one tree delete the other.
+    return jnp.asarray(placement.place_like(casting.cast(path, value, old.dtype).copy(), old))
+
+
+def _row_ids(path: str, ids: Any, rows: int) -> Any:
+    found = ids if isinstance(ids, Tracer) else np.asarray(ids)
+    if found.size and not jnp.issubdtype(found.dtype, jnp.integer):
+        raise TypeError(f"The ids into {path!r} must be integers, but they are {found.dtype}.")
+    if isinstance(found, Tracer):
+        return found
+    values, counts = np.unique(found, return_counts=True)
+    if (outside := values[(values < 0) | (values >= rows)]).size:
+        raise ValueError(f"{path!r} has rows 0 to {rows - 1}, but the ids include {outside[0]}.")
+    if (repeated := values[counts > 1]).size:
+        raise ValueError(f"The id {repeated[0]} into {path!r} is repeated. Keep one vector for each row.")
+    return found.astype(int)
+
+
+def _write_rows(table: jax.Array, ids: jax.Array, values: jax.Array) -> jax.Array:
+    layout = jax.typeof(table).sharding
+    explicit = layout if any(layout.spec) else None
+    return table.at[ids].set(values, mode="drop", wrap_negative_indices=False, out_sharding=explicit)

@@ -1,0 +1,102 @@
+"""Placing a tree's arrays on a mesh of devices, by path."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from jax.core import Tracer
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+
+from fnopt.params import paths
+from fnopt.params.paths import Pattern, PyTree
+
+
+def shard(params: PyTree, mesh: Mesh, specs: Mapping[Pattern, PartitionSpec]) -> PyTree:
+    """Place each array on `mesh` by the first pattern that matches its path, and replicate the others.
+
+    With several processes, each must call this with the same values; it copies only its own shards to
+    its devices. A `jax.ShapeDtypeStruct` gains the sharding, which makes a target for restoring.
+
+    >>> mesh = jax.make_mesh((2,), ("rows",))
+    >>> params = shard({"table": jax.numpy.ones((6, 4))}, mesh, {"table": jax.P("rows")})
+    >>> [part.data.shape for part in params["table"].addressable_shards]
+    [(3, 4), (3, 4)]
+    """
+    if not isinstance(mesh, Mesh):
+        raise TypeError(f"`mesh` must come from jax.make_mesh, but it is a {type(mesh).__name__}.")
+    if not isinstance(specs, Mapping):
+        raise TypeError(f"`specs` maps patterns to specs, as in {{'*table': P('rows')}}, but got {specs!r}.")
+    leaves, structure = paths.flatten(params)
+    arrays = {path: leaf for path, leaf in leaves.items() if paths.is_array(leaf)}
+    chosen: dict[str, PartitionSpec] = {}
+    for pattern, spec in specs.items():
+        if not isinstance(spec, PartitionSpec):
+            raise TypeError(f"The pattern {pattern!r} needs a PartitionSpec such as P('rows'), not {spec!r}.")
+        chosen = dict.fromkeys(paths.match(pattern, arrays), spec) | chosen
+    for path, spec in chosen.items():
+        check_spec(path, arrays[path].shape, mesh, spec)
+
+    def placed(path: str, leaf: Any) -> Any:
+        sharding = NamedSharding(mesh, chosen.get(path, PartitionSpec()))
+        return jax.tree.map(lambda part: place(part, sharding) if paths.is_array(part) else part, leaf)
+
+    return paths.unflatten(structure, {path: placed(path, leaf) for path, leaf in leaves.items()})
+
+
+def check_spec(path: str, shape: tuple[int, ...], mesh: Any, spec: PartitionSpec) -> None:
+    """Raise unless `spec` divides an array of `shape` evenly over `mesh`."""
+    axes = [() if entry is None else entry if isinstance(entry, tuple) else (entry,) for entry in spec]
+    if len(axes) > len(shape):
+        raise ValueError(
+            f"{path!r} has shape {shape}, too few axes for {spec}. Use a narrower pattern, or put one "
+            "that gives it P() first."
+        )
+    names = [name for group in axes for name in group]
+    if len(set(names)) < len(names) or not set(names) <= set(mesh.shape):
+        raise ValueError(
+            f"{path!r} cannot be placed by {spec}: the mesh has the axes {paths.listing(mesh.shape)}, "
+            "and a spec may name each once."
+        )
+    for axis, (length, group) in enumerate(zip(shape, axes)):
+        shards = math.prod(mesh.shape[name] for name in group)
+        if length % shards:
+            unit = "rows" if axis == 0 else f"entries along axis {axis}"
+            raise ValueError(
+                f"{path!r} has {length} {unit}, which {spec} cannot split into {shards} equal shards. "
+                f"Pad it to {length + -length % shards} {unit}."
+            )
+
+
+def place(array: Any, sharding: Any) -> Any:
+    """`array` with `sharding`. If it has to move, donating the result leaves the original whole."""
+    if isinstance(array, jax.ShapeDtypeStruct):
+        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+    if isinstance(array, Tracer):
+        # Under Auto axes a traced `device_put` does not constrain anything.
+        constrain = jax.device_put if sharding.mesh.explicit_axes else jax.lax.with_sharding_constraint
+        return constrain(array, sharding)
+    if isinstance(array, jax.Array):
+        if array.sharding == sharding:
+            return array
+        if array.sharding.shard_shape(array.shape) == sharding.shard_shape(array.shape):
+            array = array.copy()  # Shards that stay on their device are shared, despite `may_alias`.
+    if sharding.is_fully_addressable or (isinstance(array, jax.Array) and not array.is_fully_addressable):
+        return jax.device_put(array, sharding, may_alias=False)
+    # Here `device_put` would gather every process's copy of the whole array, to compare them.
+    return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index].copy())
+
+
+def spread_sharding(array: Any) -> Sharding | None:
+    """The sharding of a concrete array that lies on several devices."""
+    if isinstance(array, Tracer) or not isinstance(array, jax.Array):
+        return None
+    return array.sharding if array.sharding.num_devices > 1 else None
+
+
+def place_like(array: Any, model: Any) -> Any:
+    """`array` on the devices of `model`, which has the same shape, if that is a concrete JAX array."""
+    if isinstance(model, Tracer) or isinstance(array, Tracer) or not isinstance(model, jax.Array):
+        return array
+    pinned = model.committed or (isinstance(array, jax.Array) and array.committed)
+    return place(array, model.sharding) if pinned else array
