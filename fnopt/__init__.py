@@ -1,5 +1,6 @@
 """Functional optimizers for JAX whose steps cost only the table rows that a batch touched."""
 
+from fnopt import ops
 from fnopt.io import load, save
 from fnopt.params.collection import Collection
 from fnopt.params.initializers import glorot
@@ -15,6 +16,7 @@ __all__ = [
     "global_norm",
     "glorot",
     "load",
+    "ops",
     "pack",
     "save",
     "shard",

@@ -1,0 +1,142 @@
+"""CLSTM's LSTM: no peepholes, no forget-gate offset, and a zero initial output and state."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+from jax.typing import ArrayLike
+
+from fnopt.ops import checks
+from fnopt.ops.basic import lin1, nonlingate, sigmoid, stack, statemem, tanh
+from fnopt.ops.checks import Nonlin
+from fnopt.params import paths
+from fnopt.params.collection import Collection
+
+_NAMES = ("WGI", "WGF", "WGO", "WCI")
+
+
+def lstm(
+    weights: Any,
+    xs: ArrayLike,
+    lengths: ArrayLike | None = None,
+    *,
+    cell_input_nonlin: Nonlin = tanh,
+    cell_output_nonlin: Nonlin = tanh,
+    reverse: bool = False,
+) -> jax.Array:
+    """Run an LSTM over `[time, batch, n_in]`, and return its outputs as `[time, batch, hidden]`.
+
+        s = stack(xs[t], out[t - 1])
+        gi, gf, go = full1(WGI, s, sigmoid), full1(WGF, s, sigmoid), full1(WGO, s, sigmoid)
+        state[t] = full1(WCI, s, cell_input_nonlin) * gi + gf * state[t - 1]
+        out[t] = cell_output_nonlin(state[t]) * go
+
+    Args:
+        weights: Maps `WGI`, `WGF`, `WGO` and `WCI` to arrays of shape `[hidden, 1 + n_in + hidden]`.
+        xs: The inputs.
+        lengths: How many steps of each sequence are real. Later inputs have no effect, even if they
+            are NaN, and later outputs are zero.
+        cell_input_nonlin: Squashes what enters the cell.
+        cell_output_nonlin: Squashes what leaves it.
+        reverse: Read each sequence from its last real step to its first. Outputs stay beside their inputs.
+
+    >>> model = Collection(0)
+    >>> path = add_lstm(model, "lstm", n_in=3, hidden=4)
+    >>> lstm(model.build().sub(path), jnp.ones((5, 2, 3))).shape
+    (5, 2, 4)
+    """
+    xs = jnp.asarray(xs)
+    checks.sequence("lstm", xs)
+    checks.nonlin("lstm", cell_input_nonlin)
+    checks.nonlin("lstm", cell_output_nonlin)
+    w = _joined_weights(weights, xs)
+    real = None if lengths is None else _real_steps(lengths, xs)
+
+    # The input's share of every gate is one large product, outside the loop.
+    w_input, w_output = jnp.split(w, [1 + xs.shape[-1]], axis=1)
+    from_inputs = lin1(w_input, _masked(real, xs))
+    w_output = w_output.T
+
+    def step(carry: tuple[jax.Array, jax.Array], inputs: Any) -> tuple[Any, jax.Array]:
+        (out, state), (from_input, is_real) = carry, inputs
+        gi, gf, go, ci = jnp.split(from_input + out @ w_output, 4, axis=-1)
+        state = statemem(cell_input_nonlin(ci), sigmoid(gi), state[None], 0, sigmoid(gf))
+        out = _masked(is_real, nonlingate(state, sigmoid(go), cell_output_nonlin))
+        return (out, _masked(is_real, state)), out
+
+    # Derived from the inputs, so that it is sharded as they are, also inside `shard_map`.
+    zeros = jnp.zeros_like(from_inputs.sum(axis=0)[:, : len(w_output)])
+    return jax.lax.scan(step, (zeros, zeros), (from_inputs, real), reverse=reverse)[1]
+
+
+def bilstm(
+    forward: Any, backward: Any, xs: ArrayLike, lengths: ArrayLike | None = None, **nonlins: Nonlin
+) -> jax.Array:
+    """The outputs of an LSTM with the weights `forward`, then those of a reversed one with `backward`.
+
+    The other arguments are those of `lstm`.
+    """
+    return stack(
+        lstm(forward, xs, lengths, reverse=False, **nonlins),
+        lstm(backward, xs, lengths, reverse=True, **nonlins),
+    )
+
+
+def add_lstm(
+    collection: Collection, name: str, n_in: int, hidden: int, init: Any = None, dtype: Any = None
+) -> str:
+    """Declare an LSTM's four weights in a new sub-collection, and return its path for `Params.sub`.
+
+    `init` and `dtype` are those of `Collection.add`.
+    """
+    if n_in < 0 or hidden < 1:
+        raise ValueError(f"add_lstm: needs n_in >= 0 and hidden >= 1, but got {n_in} and {hidden}.")
+    cell = collection.sub(name)
+    for weight in _NAMES:
+        cell.add(weight, (hidden, 1 + n_in + hidden), init, dtype)
+    return cell.path
+
+
+def _joined_weights(weights: Any, xs: jax.Array) -> jax.Array:
+    if paths.is_array(weights) or isinstance(weights, str | list | tuple):
+        raise TypeError(
+            f"lstm: weights must map {paths.listing(_NAMES)} to arrays, not be a {type(weights)}."
+        )
+    if missing := [name for name in _NAMES if name not in weights]:
+        raise ValueError(
+            f"lstm: the weights lack {paths.listing(missing)}; they hold {paths.listing(weights)}. "
+            "If they lie under a prefix, pass params.sub(prefix)."
+        )
+    arrays = {name: jnp.asarray(weights[name]) for name in _NAMES}
+    for name, array in arrays.items():
+        checks.weight("lstm", name, array, xs, recurrent=True)
+    checks.same_shape("lstm", **arrays)
+    return jnp.concatenate(list(arrays.values()))
+
+
+def _real_steps(lengths: Any, xs: jax.Array) -> jax.Array:
+    """A mask of shape `[time, batch, 1]`."""
+    steps, batch, _ = xs.shape
+    counts = jnp.asarray(lengths)
+    if counts.shape != (batch,) or not jnp.issubdtype(counts.dtype, jnp.integer):
+        raise ValueError(
+            f"lstm: lengths is {counts.dtype} of shape {counts.shape}, but xs has shape {xs.shape}, "
+            f"so it needs integers of shape {(batch,)}."
+        )
+    if not any(isinstance(part, Tracer) for part in jax.tree.leaves(lengths)):
+        _check_lengths(lengths, xs)
+    return jnp.arange(steps)[:, None, None] < counts[None, :, None]
+
+
+def _check_lengths(lengths: Any, xs: jax.Array) -> None:
+    if isinstance(lengths, jax.Array) and not lengths.is_fully_addressable:
+        return
+    counts = np.asarray(lengths)
+    if (wrong := counts[(counts < 0) | (counts > len(xs))]).size:
+        raise ValueError(f"lstm: lengths holds {wrong[0]}, but xs of shape {xs.shape} has {len(xs)} steps.")
+
+
+def _masked(real: jax.Array | None, x: jax.Array) -> jax.Array:
+    return x if real is None else jnp.where(real, x, 0)
