@@ -1,0 +1,94 @@
+"""Arithmetic on trees of gradients that may hold `Rows`."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from fnopt.params import paths
+from fnopt.params.paths import PyTree
+from fnopt.sparse.mesh import replicate, typed_like
+from fnopt.sparse.rows import Rows, is_rows
+
+
+def _map(on_rows: Callable[[Rows], Any], on_array: Callable[[Any], Any], tree: PyTree) -> PyTree:
+    def one(leaf: Any) -> Any:
+        return on_rows(leaf) if is_rows(leaf) else on_array(leaf) if paths.is_trainable(leaf) else leaf
+
+    return jax.tree.map(one, tree, is_leaf=is_rows)
+
+
+def to_dense(grads: PyTree) -> PyTree:
+    """Replace every `Rows` in a tree by the array that it stands for."""
+    return _map(Rows.to_dense, lambda array: array, grads)
+
+
+def concatenate(*parts: Rows) -> Rows:
+    """The sum of row gradients of one table."""
+    if len(parts) == 1:
+        return parts[0]
+    ids = jnp.concatenate([replicate(part.ids) for part in parts])
+    return Rows(ids, jnp.concatenate([replicate(part.values) for part in parts]), parts[0].num_rows)
+
+
+def add(a: PyTree, b: PyTree) -> PyTree:
+    """Add two trees of gradients. Two `Rows` give `Rows`, and `None` counts as no gradient.
+
+    >>> add(Rows([0], [1.0], 3), Rows([2], [5.0], 3)).to_dense().tolist()
+    [1.0, 0.0, 5.0]
+    """
+    (left, structure), (right, _) = (paths.flatten(x, lambda n: n is None or is_rows(n)) for x in (a, b))
+    if left.keys() != right.keys():
+        odd = paths.listing(sorted(left.keys() ^ right.keys()))
+        raise ValueError(f"Cannot add trees with different paths: only one of them has {odd}.")
+    return paths.unflatten(structure, {path: _add(path, left[path], right[path]) for path in left})
+
+
+def _add(path: str, a: Any, b: Any) -> Any:
+    if a is None or b is None:
+        return b if a is None else a
+    if not (is_rows(a) or paths.is_trainable(a)):
+        return a
+    if a.shape != b.shape:
+        raise ValueError(f"Cannot add the gradients of {path!r}: their shapes are {a.shape} and {b.shape}.")
+    if is_rows(a) and is_rows(b):
+        return concatenate(a, b)
+    if is_rows(a) or is_rows(b):
+        rows, array = (a, b) if is_rows(a) else (b, a)
+        return array + typed_like(rows.to_dense(), array)
+    return a + b
+
+
+def scale(tree: PyTree, c: ArrayLike) -> PyTree:
+    """Multiply every gradient by the number `c`, keeping its type."""
+    if jnp.ndim(c):
+        raise ValueError(f"scale needs one number, but got an array of shape {jnp.shape(c)}.")
+
+    def times(array: jax.Array) -> jax.Array:
+        return (array.astype(paths.wide_dtype(array.dtype)) * c).astype(array.dtype)
+
+    return _map(lambda rows: rows.with_values(times(rows.values)), times, tree)
+
+
+def gather_devices(array: jax.Array, axis_name: Hashable) -> jax.Array:
+    """Concatenate every device's array. Unlike `all_gather`'s, the result is typed as the same on all."""
+    size = lax.axis_size(axis_name)
+    mine = (jnp.arange(size) == lax.axis_index(axis_name)).reshape(size, *[1] * array.ndim)
+    return lax.psum(jnp.where(mine, array[None], 0), axis_name).reshape(size * len(array), *array.shape[1:])
+
+
+def psum(grads: PyTree, axis_name: Hashable) -> PyTree:
+    """As `jax.lax.psum`, under `shard_map` or `vmap`. The devices exchange rows, never tables."""
+
+    def merge(rows: Rows) -> Rows:
+        return Rows(gather_devices(rows.ids, axis_name), gather_devices(rows.values, axis_name), rows.num_rows)
+
+    return _map(merge, lambda array: lax.psum(array, axis_name), grads)
+
+
+def pmean(grads: PyTree, axis_name: Hashable) -> PyTree:
+    """As `jax.lax.pmean`, under `shard_map` or `vmap`. The devices exchange rows, never tables."""
+    return scale(psum(grads, axis_name), 1 / lax.axis_size(axis_name))

@@ -1,0 +1,69 @@
+"""`explain`: which gradients are rows, and why the others are not."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal, NamedTuple
+
+import jax
+
+from fnopt.params.paths import PyTree
+from fnopt.params.static import Jitted
+from fnopt.sparse.causes import describe
+from fnopt.sparse.derive import Derivative, as_gradient, packed_paths
+from fnopt.sparse.rows import Rows
+
+
+class Finding(NamedTuple):
+    """The kind of one parameter's gradient. `detail` counts the ids, or names what made it dense."""
+
+    kind: Literal["rows", "dense"]
+    shape: tuple[int, ...]
+    detail: str
+
+
+class Explanation(Mapping[str, Finding]):
+    """What `explain` returns: a `Finding` for each path. It prints as a table."""
+
+    def __init__(self, findings: Mapping[str, Finding]) -> None:
+        self._findings = dict(findings)
+
+    def __getitem__(self, path: str) -> Finding:
+        return self._findings[path]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._findings)
+
+    def __len__(self) -> int:
+        return len(self._findings)
+
+    def __repr__(self) -> str:
+        width = max(map(len, self), default=0)
+        return "\n".join(f"{path:{width}}  {found.kind:5}  {found.detail}" for path, found in self.items())
+
+
+def explain(f: Callable[..., Any], params: PyTree, *args: Any, **kwargs: Any) -> Explanation:
+    """Say for each parameter whether `grad(f)` gives it rows, and if not, which line is responsible.
+
+    Nothing is computed, so `params` may hold `jax.ShapeDtypeStruct`s. `f` may return `(loss, aux)`.
+
+    >>> import jax.numpy as jnp
+    >>> explain(lambda p, ids: p["table"][ids].sum(), {"table": jnp.ones((100, 4))}, jnp.arange(3))["table"]
+    Finding(kind='rows', shape=(100, 4), detail='3 ids into 100 rows')
+    """
+    findings: dict[str, Finding] = {}
+
+    def loss(*args: Any, **kwargs: Any) -> jax.Array:
+        result = f(*args, **kwargs)
+        return result[0] if isinstance(result, tuple) else result
+
+    def trace(params: PyTree, *args: Any, **kwargs: Any) -> None:
+        derivative, packed = Derivative(loss), packed_paths(params)
+        run, _ = derivative.interpret(derivative.program(params, args, kwargs), params, {})
+        for path, item in run()[1].items():
+            grad = as_gradient(item)
+            if isinstance(grad, Rows):
+                findings[path] = Finding("rows", grad.shape, f"{len(grad.values):,} ids into {grad.num_rows:,} rows")
+            else:
+                findings[path] = Finding("dense", grad.shape, describe(item, path in packed))
+
+    Jitted(trace, models=1).trace(params, *args, **kwargs)
+    return Explanation(findings)

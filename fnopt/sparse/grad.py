@@ -1,0 +1,55 @@
+"""`grad` and `value_and_grad`, with `Rows` for tables."""
+
+from collections.abc import Callable
+from typing import Any
+
+from fnopt.params import paths
+from fnopt.params.paths import Pattern, PyTree
+from fnopt.sparse.derive import Derivative
+from fnopt.sparse.reuse import call_compiled
+
+
+def value_and_grad(
+    f: Callable[..., Any], has_aux: bool = False, sparse: Pattern | None = None, dense: Pattern | None = None
+) -> Callable[..., tuple[Any, PyTree]]:
+    """As `jax.value_and_grad` for the first argument, but a table's gradient is `Rows`.
+
+    A gradient is `Rows` when every use of the parameter is a lookup along axis 0. Any other use gives the
+    dense gradient; `explain` says which. Leaves that are not floating-point arrays get `None`.
+
+    Args:
+        f: A function `f(params, *args)` that returns a scalar. It is traced, as under `jax.jit`.
+        has_aux: Whether it returns `(scalar, aux)` instead.
+        sparse: Paths whose gradients must be `Rows`. A dense one raises and names the cause.
+        dense: Paths whose gradients are to be arrays in any case.
+
+    >>> import jax.numpy as jnp
+    >>> loss, grads = value_and_grad(lambda w, ids: w[ids].sum())(jnp.ones((1000, 2)), jnp.array([7, 3]))
+    >>> loss.item(), grads.ids.tolist(), grads.values.tolist()
+    (4.0, [7, 3], [[1.0, 1.0], [1.0, 1.0]])
+    """
+    derivative = Derivative(f, has_aux, sparse, dense)
+    options = (has_aux, paths.globs(sparse), paths.globs(dense))
+
+    def compute(params: PyTree, /, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
+        return derivative.evaluate(derivative.program(params, args, kwargs), params, {})
+
+    def wrapped(params: PyTree, /, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
+        return call_compiled(f, options, compute, (params, *args), kwargs)
+
+    return wrapped
+
+
+def grad(
+    f: Callable[..., Any], has_aux: bool = False, sparse: Pattern | None = None, dense: Pattern | None = None
+) -> Callable[..., Any]:
+    """As `jax.grad` for the first argument, but a table's gradient is `Rows`. See `value_and_grad`."""
+    return gradient_only(value_and_grad(f, has_aux, sparse, dense), has_aux)
+
+
+def gradient_only(both: Callable[..., tuple[Any, PyTree]], has_aux: bool) -> Callable[..., Any]:
+    def wrapped(params: PyTree, /, *args: Any, **kwargs: Any) -> Any:
+        output, grads = both(params, *args, **kwargs)
+        return (grads, output[1]) if has_aux else grads
+
+    return wrapped

@@ -1,0 +1,166 @@
+"""Running a gradient's jaxpr with a note on each value, which finds the gradients that are a few rows.
+
+Every equation is bound as JAX would bind it, so the dense result is always at hand and always right. The
+notes say how to do without it, and the compiler removes what is then unused.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params, primitives
+
+from fnopt.sparse import compat
+from fnopt.sparse.arithmetic import concatenate
+from fnopt.sparse.notes import Cause, Noted, Sparse, Table, parts_of
+from fnopt.sparse.primitives import LOOKUPS, annotate
+from fnopt.sparse.rows import Rows
+
+
+def indexed_lengths(program: Any) -> set[int]:
+    """The row counts of all arrays that a jaxpr reads or writes by index, at any depth."""
+
+    def walk(program: Any) -> Iterator[int]:
+        for eqn in compat.opened(program)[0].eqns:
+            if eqn.primitive in LOOKUPS:
+                yield from eqn.invars[0].aval.shape[:1]
+            for inner in jaxprs_in_params(eqn.params):
+                yield from walk(inner)
+
+    return set(walk(program))
+
+
+class Interpreter:
+    """Evaluates jaxprs on `Noted` values. Only arrays with one of `lengths` rows get notes on their rows."""
+
+    def __init__(self, lengths: set[int]) -> None:
+        self._lengths = lengths
+
+    def run(self, program: Any, inputs: Sequence[Noted]) -> list[Noted]:
+        jaxpr, constants = compat.opened(program)
+        known = dict(zip(jaxpr.constvars, map(Noted, constants))) | dict(zip(jaxpr.invars, inputs, strict=True))
+
+        def read(atom: Any) -> Noted:
+            return Noted(atom.val) if isinstance(atom, Literal) else known[atom]
+
+        for eqn in jaxpr.eqns:
+            stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
+            with source_info_util.user_context(eqn.source_info.traceback, name_stack=stack), eqn.ctx.manager:
+                known.update(zip(eqn.outvars, self._apply(eqn, [read(atom) for atom in eqn.invars])))
+        return [read(atom) for atom in jaxpr.outvars]
+
+    def _apply(self, eqn: JaxprEqn, inputs: list[Noted]) -> list[Noted]:
+        enter = Interpreter._call if compat.callee(eqn) is not None else _CONTROL_FLOW.get(eqn.primitive)
+        if enter and self._concerns_tables(eqn, inputs):
+            return enter(self, eqn, inputs)
+        values = compat.bind(eqn, *(item.value for item in inputs))
+        if len(values) != 1 or enter or not isinstance(values[0], jax.Array):
+            return [Noted(value, Cause(eqn)) for value in values]
+        result = annotate(eqn, inputs, values[0])
+        if isinstance(result.note, Sparse) and not self._lengths.intersection(values[0].shape[:1]):
+            return [Noted(result.value, Cause(eqn))]
+        return [result]
+
+    def _concerns_tables(self, eqn: JaxprEqn, inputs: list[Noted]) -> bool:
+        """Whether to look inside a call or a loop. The rest of a model is left exactly as it is."""
+        if eqn.params.get("branches_platforms"):
+            return False
+        if any(isinstance(n, Sparse) or (isinstance(n, Table) and not n.stored) for _, n in inputs):
+            return True
+        return any(self._lengths & indexed_lengths(inner) for inner in jaxprs_in_params(eqn.params))
+
+    def _call(self, eqn: JaxprEqn, inputs: list[Noted]) -> list[Noted]:
+        if eqn.primitive is primitives.remat_p and eqn.params["differentiated"] and eqn.params["prevent_cse"]:
+            # Without this barrier XLA would keep the forward pass's values instead of recomputing them.
+            plain = {i: x.value for i, x in enumerate(inputs) if not isinstance(x.note, Table | Sparse)}
+            held = lax.optimization_barrier(plain)
+            inputs = [Noted(held[i]) if i in held else item for i, item in enumerate(inputs)]
+        return self.run(compat.callee(eqn), inputs)
+
+    def _scan(self, eqn: JaxprEqn, inputs: list[Noted]) -> list[Noted]:
+        """A gradient that the loop adds up in its carry becomes the rows of every iteration."""
+        fixed, carried = compat.scan_counts(eqn)
+        constants, start, xs = inputs[:fixed], inputs[fixed : fixed + carried], inputs[fixed + carried :]
+        marks = [object() if isinstance(item.note, Sparse) else None for item in start]
+        blamed: dict[int, Cause] = {}
+
+        def body(carry: list[Any], x: list[Any]) -> tuple[list[Any], Any]:
+            noted = [Noted(value, mark and Sparse(carry=mark)) for value, mark in zip(carry, marks)]
+            results = self.run(eqn.params["jaxpr"], [*constants, *noted, *map(Noted, x)])
+            added = {}
+            for i, (mark, (_, note)) in enumerate(zip(marks, results)):
+                if mark and isinstance(note, Sparse) and note.carry is mark and not note.product:
+                    added[i] = note.parts
+                elif isinstance(note, Cause):
+                    blamed[i] = note
+            values = [item.value for item in results]
+            return values[:carried], (values[carried:], added)
+
+        options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
+        carry, (ys, added) = lax.scan(body, [x.value for x in start], [x.value for x in xs], **options)
+        results = [Noted(value, blamed.get(i, Cause(eqn))) for i, value in enumerate([*carry, *ys])]
+        for i, stacked in added.items():
+            before: Any = start[i].note
+            parts = tuple(Rows(part.ids, part.values, part.num_rows) for part in stacked)
+            results[i] = Noted(carry[i], before._replace(parts=before.parts + parts))
+        return results
+
+    def _cond(self, eqn: JaxprEqn, inputs: list[Noted]) -> list[Noted]:
+        """A gradient that is rows in every branch is padded with filler to the longest."""
+        blamed: dict[int, Cause] = {}
+
+        def branch(program: Any) -> tuple[list[Any], dict[int, Rows | None]]:
+            results = self.run(program, inputs[1:])
+            blamed.update({i: note for i, (_, note) in enumerate(results) if isinstance(note, Cause)})
+            found = {i: parts for i, item in enumerate(results) if (parts := parts_of(item)) is not None}
+            return [item.value for item in results], {i: concatenate(*p) if p else None for i, p in found.items()}
+
+        branches = [jax.jit(functools.partial(branch, program), inline=True) for program in eqn.params["branches"]]
+        offers = [traced.eval_shape()[1] for traced in branches]
+        longest = {
+            i: max(found, key=lambda rows: len(rows.values))
+            for i in offers[0]
+            if all(i in offer for offer in offers) and (found := [o[i] for o in offers if o[i] is not None])
+        }
+
+        def padded(traced: Any) -> tuple[list[Any], dict[int, Rows]]:
+            values, found = traced()
+            return values, {i: _pad(found[i], model) for i, model in longest.items()}
+
+        values, found = lax.switch(inputs[0].value, [functools.partial(padded, traced) for traced in branches])
+        notes = [Sparse((found[i],)) if i in found else blamed.get(i, Cause(eqn)) for i in range(len(values))]
+        return list(map(Noted, values, notes))
+
+    def _while(self, eqn: JaxprEqn, inputs: list[Noted]) -> list[Noted]:
+        """No gradient flows back through a while loop, but it may read a table."""
+        first = eqn.params["cond_nconsts"]
+        second = first + eqn.params["body_nconsts"]
+
+        def call(name: str, constants: list[Noted], carry: list[Any]) -> list[Any]:
+            return [item.value for item in self.run(eqn.params[name], [*constants, *map(Noted, carry)])]
+
+        values = lax.while_loop(
+            lambda carry: call("cond_jaxpr", inputs[:first], carry)[0],
+            lambda carry: call("body_jaxpr", inputs[first:second], carry),
+            [item.value for item in inputs[second:]],
+        )
+        return [Noted(value, Cause(eqn)) for value in values]
+
+
+def _pad(rows: Rows | None, model: Rows) -> Rows:
+    """Add filler up to the length of `model`, of which only the types are known."""
+    filler = jax.tree.map(jnp.zeros_like, model)
+    missing = len(model.values) - (0 if rows is None else len(rows.values))
+    filler = Rows(filler.ids[:missing] - 1, filler.values[:missing], model.num_rows)
+    return filler if rows is None else concatenate(rows, filler)
+
+
+_CONTROL_FLOW = {
+    primitives.scan_p: Interpreter._scan,
+    primitives.cond_p: Interpreter._cond,
+    primitives.while_p: Interpreter._while,
+}

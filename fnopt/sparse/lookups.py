@@ -1,0 +1,162 @@
+"""Lookups with padding, and pooled bags. Plain indexing is sparse too; these add conveniences."""
+
+import functools
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike
+
+from fnopt.params.paths import wide_dtype
+from fnopt.sparse.distinct import in_range, sum_by
+from fnopt.sparse.mesh import mesh_of
+from fnopt.sparse.rows import along_rows, as_ids
+
+
+def lookup(
+    table: ArrayLike,
+    ids: Any,
+    padding_id: int | None = None,
+    grad_scale: ArrayLike | None = None,
+    check: bool = False,
+) -> jax.Array:
+    """The rows `table[ids]`, where a negative id or `padding_id` gives zeros and touches no row.
+
+    Args:
+        table: An array whose first axis is the row.
+        ids: Integers of any shape.
+        padding_id: An id that stands for nothing.
+        grad_scale: Multiplies the gradient and leaves the value alone. It broadcasts against `ids`.
+        check: Raise for an id past the end, under `jit` too, at the cost of a trip to the host. Otherwise
+            such an id gives zeros.
+
+    >>> lookup(jnp.array([10.0, 20.0, 30.0]), [2, -1, 0], padding_id=0).tolist()
+    [30.0, 0.0, 0.0]
+    """
+    table, ids = _table(table, "lookup"), _without_padding(as_ids(ids, "lookup"), padding_id)
+    if check:
+        ids = _checked(ids, len(table))
+    rows = _read(table, ids)
+    if grad_scale is None:
+        return rows
+    return _scale_gradient(rows, along_rows(_per_id(grad_scale, ids, "lookup", "grad_scale"), rows.ndim))
+
+
+def bag(
+    table: ArrayLike,
+    ids: Any,
+    weights: ArrayLike | None = None,
+    segments: Any = None,
+    num_bags: int | None = None,
+    combine: Literal["sum", "mean", "sqrtn", "max"] = "sum",
+    padding_id: int | None = None,
+) -> jax.Array:
+    """Look up rows and pool them. Padding takes no part, and an empty bag is zero.
+
+    Args:
+        table: An array whose first axis is the row.
+        ids: Integers. Without `segments`, the last axis is the bag.
+        weights: One factor for each id.
+        segments: The bag of each id, in any order. One outside `[0, num_bags)` is left out.
+        num_bags: How many bags `segments` speaks of.
+        combine: `"mean"` divides the sum by the sum of the weights, and `"sqrtn"` by the root of the sum
+            of their squares. Without `weights` each is 1.
+        padding_id: An id that stands for nothing, as negative ids do.
+
+    >>> bag(jnp.array([10.0, 20.0, 30.0]), [[0, 2], [1, -1], [-1, -1]], combine="mean").tolist()
+    [20.0, 20.0, 0.0]
+    """
+    if combine not in ("sum", "mean", "sqrtn", "max"):
+        raise ValueError(f"bag cannot combine by {combine!r}. Use 'sum', 'mean', 'sqrtn' or 'max'.")
+    table, ids = _table(table, "bag"), _without_padding(as_ids(ids, "bag"), padding_id)
+    dtype = wide_dtype(table.dtype)
+    factors = _per_id(1 if weights is None else weights, ids, "bag", "weights").astype(dtype)
+    if segments is None:
+        if ids.ndim == 0 or num_bags is not None:
+            raise ValueError("bag needs ids with an axis to pool over, or both `segments` and `num_bags`.")
+        total = functools.partial(jnp.sum, axis=ids.ndim - 1)
+        largest = functools.partial(jnp.max, axis=ids.ndim - 1, initial=-jnp.inf)
+    else:
+        segments = as_ids(segments, "bag's `segments`")
+        if num_bags is None or ids.ndim != 1 or segments.shape != ids.shape:
+            raise ValueError(
+                f"With `segments`, bag needs `num_bags` and one segment for each of a vector of ids, but "
+                f"got num_bags={num_bags}, ids of shape {ids.shape} and segments of shape {segments.shape}."
+            )
+        ids = jnp.where(in_range(segments, num_bags), ids, -1)
+        total = functools.partial(sum_by, segments, size=num_bags)
+        largest = functools.partial(jax.ops.segment_max, segment_ids=segments, num_segments=num_bags)
+
+    real = in_range(ids, len(table))
+    factors = jnp.where(real, factors, 0)
+    rows = _read(table, ids).astype(dtype)
+    if weights is not None:
+        rows = rows * along_rows(factors, rows.ndim)
+    if combine == "max":
+        pooled = largest(jnp.where(along_rows(real, rows.ndim), rows, -jnp.inf))
+        pooled = jnp.where(along_rows(total(real.astype(dtype)) > 0, pooled.ndim), pooled, 0)
+    else:
+        pooled = total(rows)
+    if combine in ("mean", "sqrtn"):
+        mass = total(factors if combine == "mean" else factors**2)
+        mass = jnp.where(mass == 0, 1, mass)
+        pooled = pooled / along_rows(mass if combine == "mean" else jnp.sqrt(mass), pooled.ndim)
+    return pooled.astype(table.dtype) if jnp.issubdtype(table.dtype, jnp.floating) else pooled
+
+
+def _table(table: ArrayLike, owner: str) -> jax.Array:
+    table = jnp.asarray(table)
+    if table.ndim == 0:
+        raise ValueError(f"{owner} needs a table with an axis of rows, but got a scalar.")
+    return table
+
+
+def _without_padding(ids: jax.Array, padding_id: int | None) -> jax.Array:
+    return ids if padding_id is None else jnp.where(ids == padding_id, -1, ids)
+
+
+def _per_id(numbers: ArrayLike, ids: jax.Array, owner: str, name: str) -> jax.Array:
+    try:
+        return jnp.broadcast_to(jnp.asarray(numbers), ids.shape)
+    except ValueError:
+        raise ValueError(
+            f"{owner} needs `{name}` to broadcast against the ids, but their shapes are "
+            f"{np.shape(numbers)} and {ids.shape}."
+        ) from None
+
+
+def _read(table: jax.Array, ids: jax.Array) -> jax.Array:
+    mesh, sharding = mesh_of((table, ids)), None
+    if mesh and mesh.explicit_axes:  # The rows are laid out as their ids are.
+        sharding = NamedSharding(mesh, PartitionSpec(*jax.typeof(ids).sharding.spec))
+    return table.at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False, out_sharding=sharding)
+
+
+def _checked(ids: jax.Array, num_rows: int) -> jax.Array:
+    def check(ids: Any) -> np.ndarray:
+        ids = np.asarray(ids)
+        if (past := ids[ids >= num_rows]).size:
+            raise IndexError(
+                f"lookup got id {past[0]}, but the table has {num_rows} rows, so ids must be below "
+                f"{num_rows}. Grow the table, or map unknown ids to -1."
+            )
+        return ids
+
+    if not isinstance(ids, jax.core.Tracer):
+        check(ids)
+        return ids
+    return jax.pure_callback(check, jax.ShapeDtypeStruct(ids.shape, ids.dtype), ids, vmap_method="expand_dims")
+
+
+@jax.custom_jvp
+def _scale_gradient(rows: jax.Array, factor: jax.Array) -> jax.Array:
+    return rows
+
+
+@_scale_gradient.defjvp
+def _scale_gradient_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    rows, factor = primals
+    return rows, (tangents[0] * lax.stop_gradient(factor)).astype(rows.dtype)

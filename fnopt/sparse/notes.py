@@ -1,0 +1,51 @@
+"""What the interpreter knows about a value, beside the value itself."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import JaxprEqn
+
+from fnopt.sparse.rows import Rows
+
+
+class Table(NamedTuple):
+    """The value is a parameter, or a row-by-row function of one, and `read(ids)` gives its rows.
+
+    If `stored`, the value already lies in memory and lookups may read it directly. Otherwise they must go
+    through `read`, so that the whole value is never computed.
+    """
+
+    read: Callable[[jax.Array], jax.Array]
+    stored: bool = False
+
+
+class Sparse(NamedTuple):
+    """The value is the sum of `parts`; with none it is zero.
+
+    Inside a scan, `carry` is the position of the carried value that the parts are added to. `product`
+    marks a gradient multiplied by a table, which can be summed cheaply but is not a lookup's gradient.
+    """
+
+    parts: tuple[Rows, ...] = ()
+    carry: object | None = None
+    product: bool = False
+
+
+class Cause(NamedTuple):
+    """The value is dense because of this equation."""
+
+    eqn: JaxprEqn
+
+
+class Noted(NamedTuple):
+    """A value as JAX would compute it. If only its note is used, the compiler removes the computation."""
+
+    value: Any
+    note: Table | Sparse | Cause | None = None
+
+
+def parts_of(item: Noted) -> tuple[Rows, ...] | None:
+    """The row gradients that add up to the value, if it is nothing more than those."""
+    note = item.note
+    return note.parts if isinstance(note, Sparse) and note.carry is None and not note.product else None

@@ -1,0 +1,244 @@
+"""How each first-order primitive passes notes on. A rule returns None where it knows nothing."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn, Literal, primitives
+
+from fnopt.sparse import compat
+from fnopt.sparse.arithmetic import psum
+from fnopt.sparse.distinct import in_range
+from fnopt.sparse.mesh import replicate, take_rows, typed_like
+from fnopt.sparse.notes import Cause, Noted, Sparse, Table, parts_of
+from fnopt.sparse.rows import Rows, as_ids, real_values
+
+Mode = lax.GatherScatterMode
+RowFunction = Callable[[jax.Array], jax.Array]
+
+LOOKUPS = (lax.gather_p, lax.dynamic_slice_p, lax.scatter_add_p, lax.dynamic_update_slice_p)
+_ANNOTATIONS = (lax.sharding_constraint_p, lax.copy_p, primitives.device_put_p, primitives.name_p)
+_RESHAPES = (lax.reshape_p, lax.broadcast_in_dim_p, lax.squeeze_p)
+_SUMS = (primitives.add_jaxvals_p, lax.add_p)
+
+
+def annotate(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted:
+    """The result of an equation with one output, given the `value` that JAX computes for it."""
+    rule = _RULES.get(eqn.primitive) or (_device_sum if eqn.primitive.name in compat.DEVICE_SUMS else None)
+    found = (rule and rule(eqn, inputs, value)) or _row_by_row(eqn, inputs, value)
+    return found or Noted(value, _blame(eqn, inputs))
+
+
+def _blame(eqn: JaxprEqn, inputs: list[Noted]) -> Cause:
+    """Sums and changes of layout pass the blame on to what made their operand dense."""
+    passive = (*_SUMS, *_ANNOTATIONS, lax.convert_element_type_p, lax.transpose_p, lax.reshape_p)
+    causes = [item.note for item in inputs if isinstance(item.note, Cause)]
+    passes = eqn.primitive in passive or eqn.primitive.name in compat.SAME_VALUE | compat.DEVICE_SUMS
+    return causes[0] if causes and passes else Cause(eqn)
+
+
+# Operations that treat every row alike
+
+
+def _row_by_row(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted | None:
+    """Apply a cast, reshape or scaling to the rows that are read or written, not to the table."""
+    for index, (operand, note) in enumerate(inputs):
+        if not isinstance(note, Table | Sparse) or np.shape(operand)[:1] != value.shape[:1]:
+            continue
+        if _is_annotation(eqn):
+            if isinstance(note, Table):
+                return Noted(value, note._replace(read=_then(note.read, _annotation(eqn))))
+            return Noted(value, _map_parts(note, replicate))
+        function = _row_function(eqn, inputs, index, linear=isinstance(note, Sparse))
+        if function and isinstance(note, Table):
+            return Noted(value, Table(_then(note.read, function)))
+        if function and isinstance(note, Sparse) and note.carry is None:
+            return Noted(value, _map_parts(note, function))
+    return None
+
+
+def _is_annotation(eqn: JaxprEqn) -> bool:
+    return eqn.primitive in _ANNOTATIONS or eqn.primitive.name in compat.SAME_VALUE
+
+
+def _annotation(eqn: JaxprEqn) -> RowFunction:
+    return lax.stop_gradient if eqn.primitive.name == "stop_gradient" else lambda rows: rows
+
+
+def _then(read: RowFunction, function: RowFunction) -> RowFunction:
+    return lambda ids: function(read(ids))
+
+
+def _map_parts(note: Sparse, function: RowFunction) -> Sparse:
+    return note._replace(parts=tuple(part.with_values(function(part.values)) for part in note.parts))
+
+
+def _row_function(eqn: JaxprEqn, inputs: list[Noted], index: int, linear: bool) -> RowFunction | None:
+    """What the equation does to any block of rows of operand `index`, if it treats all rows alike."""
+    primitive, result = eqn.primitive, eqn.outvars[0].aval
+    if not jnp.issubdtype(result.dtype, jnp.floating):
+        return None
+    if primitive is lax.convert_element_type_p:
+        return lambda rows: rows.astype(result.dtype)
+    if primitive is lax.neg_p:
+        return jnp.negative
+    if primitive in _RESHAPES and result.size == inputs[0].value.size and not _permutes(eqn):
+        return lambda rows: rows.reshape(len(rows), *result.shape[1:])
+    scales = primitive is lax.mul_p or (primitive is lax.div_p and index == 0)
+    if scales or (not linear and primitive in (lax.add_p, lax.sub_p)):
+        other = inputs[1 - index].value
+        if np.shape(other)[:1] in ((), (1,)):
+            other = replicate(jnp.asarray(other, eqn.invars[1 - index].aval.dtype))
+            apply = {lax.mul_p: jnp.multiply, lax.div_p: jnp.divide, lax.add_p: jnp.add}.get(primitive, jnp.subtract)
+            return lambda rows: apply(rows, other) if index == 0 else apply(other, rows)
+    return None
+
+
+def _permutes(eqn: JaxprEqn) -> bool:
+    order = eqn.params.get("dimensions") if eqn.primitive is lax.reshape_p else None
+    order = order or eqn.params.get("broadcast_dimensions") or ()
+    return list(order) != sorted(order)
+
+
+# Reading rows
+
+
+def _row_ids(indices: jax.Array, column: int, num_rows: int, clamp: bool) -> jax.Array:
+    ids = as_ids(indices[..., column], "A lookup").reshape(-1)
+    return jnp.clip(ids, 0, num_rows - 1) if clamp else ids
+
+
+def _into_block(indices: jax.Array, column: int, real: jax.Array) -> jax.Array:
+    """Point each index at its own row of a block, or past the block where it was out of range."""
+    own = jnp.where(real, jnp.arange(len(real), dtype=jnp.int32), len(real)).reshape(*indices.shape[:-1], 1)
+    chosen = lax.broadcasted_iota(jnp.int32, indices.shape, indices.ndim - 1) == column
+    return jnp.where(chosen, own, as_ids(indices, "A lookup"))
+
+
+def _gather(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted | None:
+    (table, note), (indices, _) = inputs
+    axes, params = eqn.params["dimension_numbers"], eqn.params
+    if not isinstance(note, Table) or note.stored or not value.size:
+        return None
+    if 0 not in axes.start_index_map or params["slice_sizes"][0] != 1:
+        return None
+    indices, column = replicate(jnp.asarray(indices)), axes.start_index_map.index(0)
+    ids = _row_ids(indices, column, len(table), clamp=params["mode"] in (Mode.CLIP, Mode.PROMISE_IN_BOUNDS))
+    local = _into_block(indices, column, in_range(ids, len(table)))
+    options = {name: params[name] for name in ("mode", "fill_value")}
+    return Noted(typed_like(lax.gather(note.read(ids), local, axes, params["slice_sizes"], **options), value))
+
+
+def _dynamic_slice(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted | None:
+    (table, note), (first, _), *starts = inputs
+    if not isinstance(note, Table) or note.stored or len(value) != 1:
+        return None
+    row = note.read(_row_ids(jnp.asarray(first)[None], 0, len(table), clamp=True))
+    corner = [jnp.zeros_like(first), *(start.value for start in starts)]
+    return Noted(typed_like(lax.dynamic_slice(row, corner, value.shape, allow_negative_indices=False), value))
+
+
+# Writing rows
+
+
+def _zeros(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted | None:
+    fill = eqn.invars[0]
+    return Noted(value, Sparse()) if isinstance(fill, Literal) and not np.any(fill.val) else None
+
+
+def _scatter_add(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted | None:
+    (_, note), (indices, _), (updates, _) = inputs
+    axes, mode = eqn.params["dimension_numbers"], eqn.params["mode"]
+    if not isinstance(note, Sparse) or 0 not in axes.scatter_dims_to_operand_dims:
+        return None
+    indices, updates = replicate(jnp.asarray(indices)), replicate(jnp.asarray(updates))
+    sizes = iter(updates.shape[axis] for axis in axes.update_window_dims)
+    single = (*axes.inserted_window_dims, *axes.operand_batching_dims)
+    window = tuple(1 if axis in single else next(sizes) for axis in range(value.ndim))
+    if window[0] != 1:
+        return None
+
+    column = axes.scatter_dims_to_operand_dims.index(0)
+    ids = _row_ids(indices, column, len(value), clamp=mode == Mode.CLIP)
+    shape = (len(ids), *value.shape[1:])
+    if window[1:] == value.shape[1:] or not len(ids):
+        last = range(updates.ndim - len(axes.update_window_dims), updates.ndim)
+        values = jnp.moveaxis(updates, axes.update_window_dims, tuple(last)).reshape(shape)
+        for other in range(indices.shape[-1]):  # A whole row that starts past column 0 does not fit.
+            if other != column and mode != Mode.CLIP:
+                ids = jnp.where(indices[..., other].reshape(-1) == 0, ids, -1)
+    else:
+        local = _into_block(indices, column, in_range(ids, len(value)))
+        values = lax.scatter_add(jnp.zeros(shape, value.dtype), local, updates, axes, mode=mode)
+    return Noted(value, note._replace(parts=(*note.parts, Rows(ids, values, len(value)))))
+
+
+def _dynamic_update_slice(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted | None:
+    table, (update, _), (first, _), *starts = inputs
+    if parts_of(table) != () or len(update) != 1:
+        return None
+    row = replicate(jnp.asarray(update))
+    if row.shape[1:] != value.shape[1:]:
+        corner = [jnp.zeros_like(first), *(start.value for start in starts)]
+        blank = jnp.zeros((1, *value.shape[1:]), value.dtype)
+        row = lax.dynamic_update_slice(blank, row, corner, allow_negative_indices=False)
+    ids = _row_ids(jnp.asarray(first)[None], 0, len(value), clamp=True)
+    return Noted(value, Sparse((Rows(ids, row, len(value)),)))
+
+
+# Combining row gradients
+
+
+def _add(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted | None:
+    (x, a), (y, b) = inputs
+    if not (isinstance(a, Sparse) and isinstance(b, Sparse)) or x.shape != y.shape or (a.carry and b.carry):
+        return None
+    return Noted(value, Sparse(a.parts + b.parts, a.carry or b.carry, a.product or b.product))
+
+
+def _device_sum(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted | None:
+    parts, axes = parts_of(inputs[0]), eqn.params["axes"]
+    if parts is None or eqn.params.get("axis_index_groups") or any(isinstance(axis, int) for axis in axes):
+        return None
+    return Noted(value, Sparse(psum(parts, axes)))
+
+
+def _multiply(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted | None:
+    """A row gradient times a table, as in the gradient of a learned factor of that table."""
+    for gradient, table in (inputs, inputs[::-1]):
+        parts = parts_of(gradient)
+        if parts and isinstance(table.note, Table) and table.value.shape == gradient.value.shape:
+            read = table.note.read
+            products = tuple(part.with_values(part.values * read(part.ids)) for part in parts)
+            return Noted(value, Sparse(products, product=True))
+    return None
+
+
+def _reduce_sum(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted | None:
+    note, axes = inputs[0].note, tuple(eqn.params["axes"])
+    if not isinstance(note, Sparse) or not note.parts or note.carry:
+        return None
+    if 0 not in axes:
+        return Noted(value, _map_parts(note, lambda rows: rows.sum(axes)))
+    total = sum((real_values(part).sum(axes) for part in note.parts[1:]), real_values(note.parts[0]).sum(axes))
+    return Noted(typed_like(total, value), Cause(eqn))
+
+
+def stored_table(array: jax.Array) -> Noted:
+    return Noted(array, Table(lambda ids: take_rows(array, ids), stored=True))
+
+
+_RULES: dict[Any, Callable[[JaxprEqn, list[Noted], jax.Array], Noted | None]] = {
+    lax.gather_p: _gather,
+    lax.dynamic_slice_p: _dynamic_slice,
+    lax.broadcast_in_dim_p: _zeros,
+    lax.scatter_add_p: _scatter_add,
+    lax.dynamic_update_slice_p: _dynamic_update_slice,
+    lax.add_p: _add,
+    primitives.add_jaxvals_p: _add,
+    lax.mul_p: _multiply,
+    lax.reduce_sum_p: _reduce_sum,
+}

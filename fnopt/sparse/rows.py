@@ -1,0 +1,162 @@
+"""`Rows`: a gradient that is zero outside a few rows."""
+
+import functools
+import operator
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.random import define_prng_impl
+from jax.tree_util import GetAttrKey
+from jax.typing import ArrayLike
+
+from fnopt.params.paths import SparseArray, is_array, wide_dtype
+from fnopt.sparse.distinct import by_sorting, in_range, sum_by
+from fnopt.sparse.mesh import replicate
+
+
+def _not_random(*args: Any) -> NoReturn:
+    raise TypeError("Row ids are not random keys.")
+
+
+# Ids are held as PRNG keys are, so that `jax.tree.map` arithmetic raises instead of adding them up. The tag
+# appears in JAX's message.
+_OPAQUE = define_prng_impl(
+    key_shape=(1,),
+    seed=_not_random,
+    split=_not_random,
+    random_bits=_not_random,
+    fold_in=_not_random,
+    name="fnopt_row_id",
+    tag="row ids: use fnopt.add, fnopt.scale or fnopt.to_dense",
+)
+
+
+def as_ids(ids: Any, owner: str) -> jax.Array:
+    """Integer ids as int32. One too large for that stays out of range, on its own side."""
+    ids = ids if is_array(ids) else np.asarray(ids) if np.size(ids) else np.zeros(np.shape(ids), np.int32)
+    if not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise TypeError(
+            f"{owner} needs integer ids, but got {ids.dtype}. Keep ids as integers from the start: float32 "
+            "cannot tell them apart above 2**24."
+        )
+    own, int32 = np.iinfo(ids.dtype), np.iinfo(np.int32)
+    if own.max > int32.max:
+        ids = ids.clip(ids.dtype.type(max(own.min, int32.min)), ids.dtype.type(int32.max))
+    return jnp.asarray(ids.astype(np.int32))
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Rows(SparseArray):
+    """The gradient of a table with `num_rows` rows: `values[i]` is added to row `ids[i]`.
+
+    Ids may repeat. Those outside `[0, num_rows)` are filler, and their values are ignored. `Rows` is a
+    pytree, but `jax.tree.map` arithmetic on it raises: use `fnopt.add` and `fnopt.scale`.
+
+    >>> Rows([2, 0, 2, -1], [1.0, 2.0, 3.0, 9.0], num_rows=4).to_dense().tolist()
+    [2.0, 0.0, 4.0, 0.0]
+    """
+
+    __slots__ = ("_ids", "num_rows", "values")
+    _ids: jax.Array
+    values: jax.Array
+    num_rows: int
+
+    def __init__(self, ids: Any, values: Any, num_rows: int) -> None:
+        ids, values, num_rows = as_ids(ids, "Rows"), jnp.asarray(values), operator.index(num_rows)
+        if values.shape[: ids.ndim] != ids.shape:
+            raise ValueError(
+                f"Rows needs one row of values for each id, but the ids have shape {ids.shape} and the "
+                f"values {values.shape}."
+            )
+        if not 0 <= num_rows < 2**31 - 1:
+            raise ValueError(f"num_rows must lie in [0, 2**31 - 1), but is {num_rows}. Split the table.")
+        if ids.ndim != 1:
+            ids, values = ids.reshape(-1), values.reshape(ids.size, *values.shape[ids.ndim :])
+        self._fill(jax.random.wrap_key_data(ids.astype(jnp.uint32)[:, None], impl=_OPAQUE), values, num_rows)
+
+    def _fill(self, ids: Any, values: Any, num_rows: int) -> None:
+        for name, value in (("_ids", ids), ("values", values), ("num_rows", num_rows)):
+            object.__setattr__(self, name, value)
+
+    @property
+    def ids(self) -> jax.Array:
+        """The row of each value, as int32."""
+        return jax.random.key_data(self._ids)[..., 0].astype(jnp.int32)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the dense gradient, after any leading axes that `vmap` or `scan` added."""
+        batch = self._ids.ndim - 1
+        return (*self.values.shape[:batch], self.num_rows, *self.values.shape[batch + 1 :])
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.values.dtype
+
+    def to_dense(self) -> jax.Array:
+        """The whole gradient, as large as the table."""
+        return _to_dense(self)
+
+    def coalesce(self) -> "Rows":
+        """The same gradient with each id once, in increasing order. Filler keeps the length the same."""
+        return _coalesce(self, self.dtype)
+
+    def entries(self) -> jax.Array:
+        return _coalesce(self, wide_dtype(self.dtype)).values
+
+    def with_values(self, values: ArrayLike) -> "Rows":
+        """The same ids with other values."""
+        return Rows.tree_unflatten(self.num_rows, (self._ids, values))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError("Rows is immutable. Make a new one with Rows(ids, values, num_rows).")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Rows, (self.ids, self.values, self.num_rows)
+
+    def __repr__(self) -> str:
+        return f"Rows(ids={self._ids!r}, values={self.values!r}, num_rows={self.num_rows})"
+
+    def tree_flatten_with_keys(self) -> tuple[Iterable[Any], int]:
+        return ((GetAttrKey("ids"), self._ids), (GetAttrKey("values"), self.values)), self.num_rows
+
+    @classmethod
+    def tree_unflatten(cls, num_rows: int, children: Iterable[Any]) -> "Rows":
+        rows = object.__new__(cls)
+        ids, values = children
+        rows._fill(ids, values, num_rows)
+        return rows
+
+
+def is_rows(node: Any) -> bool:
+    return isinstance(node, Rows)
+
+
+def along_rows(flags: jax.Array, ndim: int) -> jax.Array:
+    """Shape one number per row so that it broadcasts over rows of `ndim - 1` axes."""
+    return flags.reshape(flags.shape + (1,) * (ndim - flags.ndim))
+
+
+def real_values(rows: Rows) -> jax.Array:
+    """The values with zeros for filler, whose own values may be anything, NaN included."""
+    return jnp.where(along_rows(in_range(rows.ids, rows.num_rows), rows.values.ndim), rows.values, 0)
+
+
+@jax.jit
+def _to_dense(rows: Rows) -> jax.Array:
+    if rows._ids.ndim > 1:
+        return jax.vmap(_to_dense)(rows)
+    values = replicate(rows.values).astype(wide_dtype(rows.dtype))
+    return sum_by(replicate(rows.ids), values, rows.num_rows).astype(rows.dtype)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _coalesce(rows: Rows, dtype: np.dtype) -> Rows:
+    if rows._ids.ndim > 1:
+        return jax.vmap(lambda one: _coalesce(one, dtype))(rows)
+    found = by_sorting(replicate(rows.ids), rows.num_rows)
+    summed = sum_by(found.place, replicate(rows.values).astype(wide_dtype(dtype)), len(found.ids))
+    return Rows(found.ids, summed.astype(dtype), rows.num_rows)
