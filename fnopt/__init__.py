@@ -1,25 +1,89 @@
 """Functional optimizers for JAX whose steps cost only the table rows that a batch touched."""
 
-from fnopt import ops
+from fnopt import interop, ops
+from fnopt.interop import presets
+from fnopt.interop.to_optax import to_optax
 from fnopt.io import load, save
+from fnopt.optim.combinators import by_path, chain, exact, freeze, from_optax, skip_nonfinite
+from fnopt.optim.optimizer import Optimizer
+from fnopt.optim.state import State
+from fnopt.optim.train import train_step
 from fnopt.params.collection import Collection
 from fnopt.params.initializers import glorot
 from fnopt.params.packed import Packed, pack
 from fnopt.params.placement import shard
 from fnopt.params.summary import global_norm, size, summary
 from fnopt.params.tree import Params
+from fnopt.rules.adagrad import adagrad, ftrl, rowwise_adagrad
+from fnopt.rules.adam import adam, adamw, amsgrad, lion
+from fnopt.rules.average import average
+from fnopt.rules.clipping import clip_by_global_norm, clip_by_value
+from fnopt.rules.constraints import clip_params, max_norm, weight_decay
+from fnopt.rules.muon import muon
+from fnopt.rules.rmsprop import adadelta, rmsprop
+from fnopt.rules.rule import rule
+from fnopt.rules.schedules import cyclical
+from fnopt.rules.sgd import exponentiated_gradient, sgd
+from fnopt.sparse.arithmetic import add, pmean, psum, scale, to_dense
+from fnopt.sparse.explain import explain
+from fnopt.sparse.grad import grad, value_and_grad
+from fnopt.sparse.lookups import bag, lookup
+from fnopt.sparse.rows import Rows
 
 __all__ = [
     "Collection",
+    "Optimizer",
     "Packed",
     "Params",
+    "Rows",
+    "State",
+    "adadelta",
+    "adagrad",
+    "adam",
+    "adamw",
+    "add",
+    "amsgrad",
+    "average",
+    "bag",
+    "by_path",
+    "chain",
+    "clip_by_global_norm",
+    "clip_by_value",
+    "clip_params",
+    "cyclical",
+    "exact",
+    "explain",
+    "exponentiated_gradient",
+    "freeze",
+    "from_optax",
+    "ftrl",
     "global_norm",
     "glorot",
+    "grad",
+    "interop",
+    "lion",
     "load",
+    "lookup",
+    "max_norm",
+    "muon",
     "ops",
     "pack",
+    "pmean",
+    "presets",
+    "psum",
+    "rmsprop",
+    "rowwise_adagrad",
+    "rule",
     "save",
+    "scale",
+    "sgd",
     "shard",
     "size",
+    "skip_nonfinite",
     "summary",
+    "to_dense",
+    "to_optax",
+    "train_step",
+    "value_and_grad",
+    "weight_decay",
 ]

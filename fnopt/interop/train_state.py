@@ -1,0 +1,59 @@
+"""A training state for Flax Linen whose tables stay sparse."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+from flax import struct
+
+from fnopt.optim.combinators import node_of
+from fnopt.optim.optimizer import Optimizer
+from fnopt.optim.state import State
+from fnopt.params.paths import PyTree
+from fnopt.sparse.grad import gradient_only
+
+
+class TrainState(struct.PyTreeNode):
+    """Used like `flax.training.train_state.TrainState`, with an fnopt optimizer as `tx`.
+
+    Take gradients with `state.grad(loss_fn)` or `fnopt.grad`, not `jax.grad`, and donate the state to your
+    jitted step, so that tables are updated in place. Subclass it to carry more fields.
+
+    >>> import fnopt, jax.numpy as jnp
+    >>> state = TrainState.create(apply_fn=lambda w, ids: w[ids], params=jnp.ones(3), tx=fnopt.sgd(0.5))
+    >>> grads = state.grad(lambda w: state.apply_fn(w, jnp.array([1])).sum())(state.params)
+    >>> state.apply_gradients(grads=grads).params.tolist()
+    [1.0, 0.5, 1.0]
+    """
+
+    step: jax.Array
+    apply_fn: Callable[..., Any] = struct.field(pytree_node=False)
+    params: PyTree
+    tx: Optimizer = struct.field(pytree_node=False)
+    opt_state: State
+
+    @classmethod
+    def create(cls, *, apply_fn: Callable[..., Any], params: PyTree, tx: Any, **kwargs: Any) -> Self:
+        """A state at step 0. `kwargs` fill the fields of a subclass."""
+        tx = tx if isinstance(tx, Optimizer) else Optimizer(node_of(tx, "TrainState.create"))
+        opt_state = tx.init(params)
+        return cls(step=opt_state.step + 0, apply_fn=apply_fn, params=params, tx=tx, opt_state=opt_state, **kwargs)
+
+    def apply_gradients(self, *, grads: PyTree, **kwargs: Any) -> Self:
+        """The state after one step. `kwargs` replace other fields."""
+        params, opt_state = self.tx.update(self.params, grads, self.opt_state)
+        return self.replace(step=self.step + 1, params=params, opt_state=opt_state, **kwargs)
+
+    def value_and_grad(self, f: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+        """As `fnopt.value_and_grad`, but it reads rows up to date, which `exact` requires."""
+        both = self.tx.value_and_grad(f, **options)
+        return lambda params, /, *args, **kwargs: both(params, self.opt_state, *args, **kwargs)
+
+    def grad(self, f: Callable[..., Any], has_aux: bool = False, **options: Any) -> Callable[..., Any]:
+        """As `fnopt.grad`, but it reads rows up to date, which `exact` requires."""
+        return gradient_only(self.value_and_grad(f, has_aux=has_aux, **options), has_aux)
+
+    def settle(self) -> Self:
+        """The state with all pending idle steps applied, ready for evaluation or export."""
+        params, opt_state = self.tx.settle(self.params, self.opt_state)
+        return self.replace(params=params, opt_state=opt_state)

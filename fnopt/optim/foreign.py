@@ -1,0 +1,163 @@
+"""An Optax transformation as a stage."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fnopt.optim import probe
+from fnopt.optim.stage import SCALARS, Arrays, Idle, Now, Scope, Span, Stage
+from fnopt.params import paths
+from fnopt.params.paths import PyTree
+
+
+def is_transformation(value: Any) -> bool:
+    return isinstance(value, tuple) and getattr(value, "_fields", ()) == ("init", "update")
+
+
+def owner_of(key: str, candidates: Iterable[str]) -> str | None:
+    """The parameter to which an entry of an Optax state belongs: the longest path that ends its key."""
+    return max((path for path in candidates if not path or f"/{key}".endswith(f"/{path}")), key=len, default=None)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class Foreign(Stage):
+    """Transforms gradients. Its state is stored flat, by path, and rebuilt into Optax's types for each call.
+
+    Unless `rowwise`, it runs in `prepare` on all its leaves at once. If `rowwise`, it runs in `apply`, and
+    the parts of its state that have the rows of a leaf are that leaf's slots.
+    """
+
+    parts: tuple[Any, ...]
+    rowwise: bool
+    phase: ClassVar = "grad"
+    kind: ClassVar = "from_optax"
+
+    def as_rule(self) -> "Foreign":
+        return ForeignRule(name=self.name, parts=self.parts, rowwise=self.rowwise)
+
+    def arguments(self) -> Mapping[str, Any]:
+        return {"rowwise": self.rowwise}
+
+    def span(self, ndim: int) -> Span:
+        return "element" if self.rowwise else "leaf"
+
+    def idle(self) -> Idle | str:
+        return "an Optax transformation is opaque"
+
+    def verify(self, path: str, param: jax.ShapeDtypeStruct, packed: bool) -> None:
+        if self.rowwise and not _is_row_by_row(self.parts):
+            raise ValueError(
+                f"from_optax(..., rowwise=True) governs {path!r}, but the transformation lets one row affect "
+                "another, so a step on a few rows would give other numbers. Drop rowwise=True."
+            )
+        if packed and not _ignores_shapes(self.parts):
+            raise ValueError(
+                f"An Optax transformation that depends on the shapes or paths of the arrays governs the packed "
+                f"buffer {path!r}. Pack only a subtree, and give that an element-wise optimizer with by_path."
+            )
+
+    def _fresh(self, tree: PyTree) -> Arrays:
+        """A new state, flat. It is copied, because some transformations keep the parameters themselves."""
+        state = paths.flatten(_joined(self.parts).init(tree))[0]
+        return {key: jnp.array(value, jnp.asarray(value).dtype) for key, value in state.items()}
+
+    def _update(self, scope: Scope, params: Arrays, grads: Arrays, flat: Arrays, extra: Any) -> tuple[Arrays, Arrays]:
+        transformation, tree = _joined(self.parts), scope.as_tree(params)
+        keys, structure = paths.flatten(jax.eval_shape(transformation.init, tree))
+        state = paths.unflatten(structure, {key: flat[key] for key in keys})
+        updates, state = transformation.update(scope.as_tree(grads), state, tree, **extra)
+        new = paths.flatten(state)[0]
+        return paths.flatten(updates)[0], {key: jnp.asarray(new[key], flat[key].dtype) for key in keys}
+
+    def init_shared(self, scope: Scope) -> Arrays:
+        rate = {"lr_scale": jnp.ones((), jnp.float32)} if scope.rules else {}
+        return rate if self.rowwise else {**rate, "optax": self._fresh(scope.as_tree(scope.params))}
+
+    def init(self, path: str, scope: Scope) -> Arrays:
+        if not self.rowwise:
+            return {}
+        param = scope.params[path]
+        state = self._fresh(scope.as_tree({path: param}))
+        if not param.ndim:
+            return state
+        longer = jax.ShapeDtypeStruct((len(param) + 1, *param.shape[1:]), param.dtype)
+        other = jax.eval_shape(self._fresh, scope.as_tree({path: longer}))
+        scalars = {key: value for key, value in state.items() if other[key].shape == value.shape}
+        return {key: value for key, value in state.items() if key not in scalars} | {SCALARS: scalars}
+
+    def prepare(self, shared: Arrays, now: Now) -> tuple[Any, Arrays, Arrays]:
+        context = {"now": now, "lr_scale": shared.get("lr_scale")}
+        if self.rowwise or not now.scope.params:
+            return context, shared, now.grads
+        params = now.scope.params
+        grads = {path: now.grads[path] if path in now.grads else jnp.zeros_like(x) for path, x in params.items()}
+        updates, state = self._update(now.scope, params, grads, shared["optax"], now.extra)
+        if paused := params.keys() - now.grads.keys():
+            state |= {key: old for key, old in shared["optax"].items() if owner_of(key, params) in paused}
+        return context, {**shared, "optax": state}, {path: updates[path] for path in now.grads}
+
+    def prepare_leaf(self, path: str, context: Any, scalars: Arrays) -> tuple[Any, Arrays]:
+        context = {**context, "path": path, SCALARS: scalars}
+        if not scalars:
+            return context, scalars
+        # Counts and rates do not depend on the rows, so one row of ones advances them, whatever the batch.
+        now = context["now"]
+        row = {path: jnp.ones((1, *now.scope.params[path].shape[1:]), now.scope.params[path].dtype)}
+        _, state = self._update(now.scope, row, row, self._fresh(now.scope.as_tree(row)) | scalars, now.extra)
+        return context, {key: state[key] for key in scalars}
+
+    def apply(self, param: jax.Array, grad: Any, slots: Arrays, context: Any) -> tuple[jax.Array, Any, Arrays]:
+        if not self.rowwise:
+            return param, grad, slots
+        now, path = context["now"], context["path"]
+        updates, state = self._update(now.scope, {path: param}, {path: grad}, slots | context[SCALARS], now.extra)
+        return param, updates[path], {key: state[key] for key in slots}
+
+
+class ForeignRule(Foreign):
+    """A leaf's last transformation, whose output is added to the parameter."""
+
+    phase: ClassVar = "rule"
+
+    def apply(self, param: jax.Array, grad: Any, slots: Arrays, context: Any) -> tuple[jax.Array, Any, Arrays]:
+        param, update, slots = super().apply(param, grad, slots, context)
+        return (param + context["lr_scale"] * update).astype(param.dtype), None, slots
+
+
+def _joined(parts: tuple[Any, ...]) -> Any:
+    import optax
+
+    return optax.with_extra_args_support(parts[0]) if len(parts) == 1 else optax.chain(*parts)
+
+
+def _two_steps(parts: tuple[Any, ...], params: PyTree, grads: PyTree) -> PyTree:
+    """The second update, since the first is zero under a warm-up and a mere sign under Adam."""
+    transformation = _joined(parts)
+    _, state = transformation.update(jax.tree.map(jnp.cos, grads), transformation.init(params), params)
+    return transformation.update(grads, state, params)[0]
+
+
+@functools.lru_cache(maxsize=32)
+def _is_row_by_row(parts: tuple[Any, ...]) -> bool:
+    try:
+        return probe.keeps_apart(functools.partial(_two_steps, parts), "row", (3,))
+    except (TypeError, ValueError):  # It needs extra arguments or the real tree, so the user's word stands.
+        return True
+
+
+@functools.lru_cache(maxsize=32)
+def _ignores_shapes(parts: tuple[Any, ...]) -> bool:
+    def both(param: jax.Array, grad: jax.Array) -> tuple[jax.Array, jax.Array]:
+        apart = _two_steps(parts, *({"a": x[:6].reshape(2, 3), "b": x[6:]} for x in (param, grad)))
+        return _two_steps(parts, {"a": param}, {"a": grad})["a"], jnp.concatenate([apart["a"].ravel(), apart["b"]])
+
+    try:
+        results = probe.evaluate(both, *probe.samples((8,)))
+    except (TypeError, ValueError):
+        return False
+    return results is None or np.allclose(results[0], results[1], rtol=1e-5, atol=0)

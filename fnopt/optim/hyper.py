@@ -1,0 +1,64 @@
+"""Checking hyperparameters where they are given, so that a mistake is reported at its own line."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+Scalar = float | jax.Array
+Rate = Scalar | Callable[[Any], Any]
+"""A number, or a function from the step, counted from 0, to a number."""
+
+
+def is_known(value: Any) -> bool:
+    """Whether a checked hyperparameter is a plain number, not a traced one or a schedule."""
+    return isinstance(value, int | float)
+
+
+def is_zero(value: Any) -> bool:
+    return value is None or (is_known(value) and value == 0)
+
+
+def number(owner: str, name: str, value: Any, low: float = -math.inf, below: float | None = None) -> Any:
+    """`value` as a float in `[low, below)`, or at least `low` and finite. A traced one cannot be checked."""
+    numeric = isinstance(value, int | float | np.number | np.ndarray | jax.Array) and not isinstance(value, bool)
+    if not numeric or np.ndim(value):
+        got = f"an array of shape {np.shape(value)}" if numeric else repr(value)
+        raise TypeError(f"{owner} needs one number for {name}, but got {got}. To try several, use jax.vmap.")
+    if isinstance(value, jax.core.Tracer):
+        return value
+    value = float(value)
+    if not low <= value < (math.inf if below is None else below):
+        wanted = f"finite and at least {low}" if below is None else f"at least {low} and below {below}"
+        raise ValueError(f"{owner} needs {name} to be {wanted}, but got {value}.")
+    return value
+
+
+def positive(owner: str, name: str, value: Any) -> Any:
+    """A limit: above zero, and possibly infinite."""
+    if is_known(value) and not value > 0:
+        raise ValueError(f"{owner} needs {name} to be above 0, but got {value}.")
+    return value if is_known(value) and value == math.inf else number(owner, name, value, low=0)
+
+
+def rate(owner: str, name: str, value: Any, below: float | None = None) -> Any:
+    """A number that is at least 0, or a schedule."""
+    return value if callable(value) else number(owner, name, value, low=0, below=below)
+
+
+def at_step(value: Any, step: jax.Array) -> Any:
+    return value(step) if callable(value) else value
+
+
+def count(owner: str, name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1:
+        raise ValueError(f"{owner} needs {name} to be a whole number from 1 up, but got {value!r}.")
+    return int(value)
+
+
+def stage_name(default: str, name: str | None) -> str:
+    if name is not None and (not isinstance(name, str) or not name or "/" in name or "[" in name):
+        raise ValueError(f"The name of {default} must be text without '/' or '[', but is {name!r}.")
+    return name or default

@@ -1,0 +1,58 @@
+"""Averaging a gradient over slices of a batch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from fnopt.params import paths
+from fnopt.sparse.derive import Arrays, Program
+
+
+def averaged_over(count: int, batch: Any, program_for: Callable[[Any], Program]) -> Program:
+    """A program that scans `count` slices of `batch`. The interpreter keeps the sums of `Rows` as rows."""
+    leaves, structure = paths.flatten(batch)
+    split = {path: leaf for path, leaf in leaves.items() if paths.is_array(leaf) and leaf.ndim}
+    keys = {path: leaf for path, leaf in leaves.items() if path not in split and _is_key(leaf)}
+    _check_sizes(count, split)
+
+    def run(arrays: Arrays) -> tuple[Any, Arrays]:
+        def one(total: Arrays, piece: tuple[jax.Array, Arrays]) -> tuple[Arrays, Any]:
+            own_keys = {path: jax.random.fold_in(key, piece[0]) for path, key in keys.items()}
+            output, grads = program_for(paths.unflatten(structure, leaves | piece[1] | own_keys))(arrays)
+            return {path: total[path] + grads[path].astype(total[path].dtype) for path in total}, output
+
+        zeros = {path: jnp.zeros_like(array, paths.wide_dtype(array.dtype)) for path, array in arrays.items()}
+        total, outputs = lax.scan(
+            one, zeros, (jnp.arange(count), {path: _slices(x, count) for path, x in split.items()})
+        )
+        return jax.tree.map(_combine, outputs), {path: grad / count for path, grad in total.items()}
+
+    return run
+
+
+def _is_key(leaf: Any) -> bool:
+    return paths.is_array(leaf) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _slices(array: jax.Array, count: int) -> jax.Array:
+    sharding = jax.typeof(array).sharding
+    within = sharding.update(spec=jax.P(None, *sharding.spec)) if sharding.mesh.explicit_axes else None
+    return lax.reshape(array, (count, len(array) // count, *array.shape[1:]), out_sharding=within)
+
+
+def _combine(stacked: jax.Array) -> jax.Array:
+    return stacked.mean() if stacked.ndim == 1 and paths.is_trainable(stacked) else stacked
+
+
+def _check_sizes(count: int, split: Arrays) -> None:
+    sizes = {len(array) for array in split.values()}
+    if len(sizes) != 1 or sizes.pop() % count:
+        shapes = ", ".join(f"{path!r} has shape {array.shape}" for path, array in split.items()) or "there is none"
+        raise ValueError(
+            f"microbatches={count} splits the leading axis of every array argument, so they must share one length "
+            f"that {count} divides, but {shapes}. Pass what is not part of the batch by keyword, and make "
+            "random keys with jax.random.key."
+        )

@@ -1,0 +1,306 @@
+"""`Optimizer`: what every rule, stage and combinator returns."""
+
+import functools
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from fnopt.optim import engine, gradients, health, nodes
+from fnopt.optim.foreign import Foreign
+from fnopt.optim.hyper import number
+from fnopt.optim.initial import initial_state
+from fnopt.optim.plan import Plan, make_plan
+from fnopt.optim.sharding import InPlace, automatic
+from fnopt.optim.stage import Arrays, Stage
+from fnopt.optim.state import State, check_layout, require_state
+from fnopt.params import paths
+from fnopt.params.paths import Pattern, PyTree
+from fnopt.params.static import Jitted
+from fnopt.sparse.derive import Derivative
+from fnopt.sparse.reuse import call_compiled
+
+
+class Bound(NamedTuple):
+    """An optimizer's plan for some parameters, with the arrays that it trains."""
+
+    plan: Plan
+    leaves: Arrays
+    arrays: Arrays
+
+    def tree(self, arrays: Arrays) -> PyTree:
+        """The parameters, with `arrays` in place of the trained ones."""
+        return paths.unflatten(self.plan.structure, self.leaves | arrays)
+
+    def run(self, operation: Callable[..., Any], state: State, *args: Any) -> tuple[PyTree, State]:
+        """Apply an engine operation that returns new arrays and a new state."""
+        arrays, state = automatic(functools.partial(operation, self.plan), (self.arrays, state))(
+            self.arrays, state, *args
+        )
+        return self.tree(arrays), state
+
+
+class Optimizer:
+    """An immutable description of how to update parameters. All that changes is in the state.
+
+    Rules such as `adam`, stages such as `clip_by_global_norm` and combinators such as `chain` return one.
+
+    >>> import fnopt
+    >>> opt = fnopt.sgd(0.5)
+    >>> params = {"w": jnp.ones(2)}
+    >>> params, state = opt.update(params, {"w": jnp.array([1.0, 2.0])}, opt.init(params))
+    >>> params["w"].tolist(), int(opt.info(state)["step"])
+    ([0.5, 0.0], 1)
+    """
+
+    _node: nodes.Node
+    _warned: set[tuple[str, str]]
+
+    def __init__(self, node: nodes.Node) -> None:
+        self.__dict__.update(_node=node, _warned=set())
+
+    def init(self, params: PyTree, keep: State | None = None) -> State:
+        """A new state for `params`, which may be any pytree. Slots are sharded like their parameter.
+
+        Args:
+            params: The parameters.
+            keep: An earlier state. Whatever still matches by stage name and path is carried over, also into
+                a table that has grown by rows added at its end.
+        """
+        bound = self._bind(params)
+        if keep is not None:
+            require_state(keep, "init(keep=)")
+        return initial_state(bound.plan, bound.arrays, keep)
+
+    def update(self, params: PyTree, grads: PyTree, state: State, **extra: Any) -> tuple[PyTree, State]:
+        """Take one step, and return the new parameters and state.
+
+        It is pure and jitted and does not donate, so called on its own it copies each table. To update in
+        place use `train_step`, or call it inside your own `jax.jit` that donates `params` and `state`.
+
+        Args:
+            params: The parameters.
+            grads: The same tree, holding arrays or `Rows`. `None` pauses a leaf for this step.
+            state: From `init` or the step before.
+            **extra: Passed to Optax members, such as `value=loss`.
+        """
+        if extra and not self._has_optax:
+            raise TypeError(f"update got {paths.listing(extra)}, but only Optax members take extra arguments.")
+        return self._jitted_update(params, state, grads, **extra)
+
+    def info(self, state: State) -> dict[str, jax.Array]:
+        """What is worth logging, as a flat dict of scalars that stay valid when the state is donated.
+
+        | Key | Meaning |
+        |---|---|
+        | `step` | Steps taken |
+        | `<rule>/lr` | The rate of the next step |
+        | `clip_by_global_norm/norm`, `.../clips` | The last norm before clipping; the steps clipped |
+        | `skip_nonfinite/skips` | Steps skipped |
+        | `nonfinite` | Steps with a non-finite gradient, where a clip, a guard or a rule without slots saw it |
+        | `rows_updated` | Distinct rows that the last step's `Rows` named. Plain `sgd` counts each id |
+        """
+        self._check_stages(state, "info")
+        return self._jitted_info(state.step, state.log, {label: state.stages[label] for label in self._stages})
+
+    def set_lr(self, state: State, lr: Any = None, scale: Any = 1.0, stage: str | None = None) -> State:
+        """A state whose rate is `scale` times `lr`, or times the optimizer's own rate if `lr` is None.
+
+        It holds until the next call, and nothing recompiles. `set_lr(state)` undoes it.
+
+        Args:
+            state: The state to change.
+            lr: A rate that replaces the optimizer's own, or its schedule.
+            scale: A factor. For an Optax rule, whose rate is hidden, only this can be set.
+            stage: The name of one rule. By default every rule is changed.
+        """
+        self._check_stages(state, "set_lr")
+        scale = number("set_lr", "scale", scale, low=0)
+        fixed = -1.0 if lr is None else number("set_lr", "lr", lr, low=0)
+        stages = dict(state.stages)
+        for label in self._named(stage, [label for label in stages if "lr_scale" in stages[label]], "rule"):
+            if lr is not None and "lr_fixed" not in stages[label]:
+                raise ValueError(
+                    f"{label!r} is from Optax, which hides its rate. Use scale=, or name a rule with stage=."
+                )
+            old, new = stages[label], {"lr_scale": scale, "lr_fixed": fixed}
+            stages[label] = old | {key: _like(old[key], value) for key, value in new.items() if key in old}
+        return state._replace(stages=stages)
+
+    def restart(self, params: PyTree, state: State) -> tuple[PyTree, State]:
+        """Settle, then reset the rules' slots and bias correction. Schedules and averages go on.
+
+        An Optax rule starts over entirely, with any schedule inside it.
+        """
+        return self._jitted_restart(params, state)
+
+    def settle(self, params: PyTree, state: State) -> tuple[PyTree, State]:
+        """Apply all pending idle steps. Under `exact`, call it before evaluating, exporting or editing.
+
+        It is idempotent, does not change where training goes, and changes nothing without `exact`.
+        """
+        if isinstance(state, State) and not state.ledgers:
+            self._check_stages(state, "settle")
+            return params, state
+        return self._jitted_settle(params, state)
+
+    def averaged(self, params: PyTree, state: State, debias: bool = True, stage: str | None = None) -> PyTree:
+        """New arrays that hold the moving average, or the present value where there is none yet.
+
+        Args:
+            params: The parameters.
+            state: Their state.
+            debias: Correct an exponential average for having started from zero.
+            stage: The name of one average, if a leaf has several.
+        """
+        labels = self._named(stage, [label for label, own in self._stages.items() if own.is_average], "average")
+        return self._jitted_averaged(params, state, tuple(labels), bool(debias))
+
+    def check(self, state: State) -> None:
+        """Raise `FloatingPointError`, naming the first bad path, if any gradient so far was non-finite.
+
+        It runs on the host and reads every slot, so call it now and then rather than at each step.
+        """
+        self._check_stages(state, "check")
+        health.check(state)
+
+    def value_and_grad(
+        self,
+        f: Callable[..., Any],
+        has_aux: bool = False,
+        sparse: Pattern | None = None,
+        dense: Pattern | None = None,
+    ) -> Callable[..., tuple[Any, PyTree]]:
+        """As `fnopt.value_and_grad`, but called as `(params, state, *args)`. It reads rows up to date.
+
+        Under `exact` the stored tables lag, so gradients must come from here or from `train_step`.
+        """
+        derivative = Derivative(f, has_aux, sparse, dense)
+        options = (self, has_aux, paths.globs(sparse), paths.globs(dense))
+
+        def compute(params: PyTree, state: State, /, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
+            bound = self._bind_state(params, state, "The function from opt.value_and_grad")
+            lagging = engine.lagging(bound.plan, bound.arrays, state)
+            return derivative.evaluate(derivative.program(params, args, kwargs), params, lagging)
+
+        def wrapped(params: PyTree, state: State, /, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
+            return call_compiled(f, options, compute, (params, state, *args), kwargs)
+
+        return wrapped
+
+    def _bind(self, params: PyTree) -> Bound:
+        plan, leaves = make_plan(self._node, params), paths.flatten(params)[0]
+        return Bound(plan, leaves, {path: leaves[path] for path in plan.leaves})
+
+    def _bind_state(self, params: PyTree, state: State, call: str) -> Bound:
+        require_state(state, call)
+        bound = self._bind(params)
+        check_layout(bound.plan, bound.arrays, state)
+        return bound
+
+    def _step(self, bound: Bound, state: State, grads: PyTree, extra: Mapping[str, Any]) -> tuple[PyTree, State]:
+        given = gradients.by_leaf(bound.plan, grads)
+        self._warn_if_dense(bound.plan, [path for path, grad in given.items() if paths.is_sparse(grad)])
+        statics = {key: value for key, value in extra.items() if callable(value)}
+
+        def update(plan: Plan, arrays: Arrays, state: State, given: Arrays, traced: Any) -> Any:
+            return engine.update(plan, arrays, state, given, {**traced, **statics})
+
+        return bound.run(update, state, given, {key: extra[key] for key in extra.keys() - statics.keys()})
+
+    def _warn_if_dense(self, plan: Plan, sparse: list[str]) -> None:
+        causes = {path: cause for path in sparse if (cause := plan.leaves[path].dense_because)}
+        for cause in sorted(set(causes.values()) - self._warned):
+            self._warned.add(cause)
+            warnings.warn(
+                f"Each step on {paths.listing(path for path in causes if causes[path] == cause)} is dense and "
+                f"costs the whole table because of {cause[0]!r}: {cause[1]}. To keep it sparse, give it other "
+                "stages with by_path; to accept the cost without this warning, name it in dense=.",
+                stacklevel=2,
+            )
+
+    def _check_stages(self, state: State, call: str) -> None:
+        require_state(state, call)
+        if state.stages.keys() != self._stages.keys():
+            raise ValueError(
+                f"The state was made by another optimizer: it has the stages {paths.listing(state.stages)}, not "
+                f"{paths.listing(self._stages)}. Use `opt.init(params, keep=state)` to carry over what matches."
+            )
+
+    def _named(self, name: str | None, labels: list[str], what: str) -> list[str]:
+        chosen = [label for label in labels if name in (None, label, nodes.name_in(label))]
+        if not chosen:
+            others = f"It has {paths.listing(labels)}." if labels else "Add one with chain."
+            raise ValueError(f"The optimizer has no {what}{'' if name is None else f' called {name!r}'}. {others}")
+        return chosen
+
+    @functools.cached_property
+    def _stages(self) -> dict[str, Stage]:
+        return nodes.labelled(self._node)
+
+    @functools.cached_property
+    def _has_optax(self) -> bool:
+        return any(isinstance(stage, Foreign) for stage in self._stages.values())
+
+    @functools.cached_property
+    def _jitted_update(self) -> InPlace:
+        def update(params: PyTree, state: State, grads: PyTree, /, **extra: Any) -> tuple[PyTree, State]:
+            return self._step(self._bind_state(params, state, "update"), state, grads, extra)
+
+        return InPlace(update, models=2, results=2)
+
+    def _in_place(self, operation: Callable[..., Any]) -> InPlace:
+        def run(params: PyTree, state: State) -> tuple[PyTree, State]:
+            return self._bind_state(params, state, operation.__name__).run(operation, state)
+
+        return InPlace(run, models=2, results=2)
+
+    @functools.cached_property
+    def _jitted_settle(self) -> InPlace:
+        return self._in_place(engine.settle)
+
+    @functools.cached_property
+    def _jitted_restart(self) -> InPlace:
+        return self._in_place(engine.restart)
+
+    @functools.cached_property
+    def _jitted_averaged(self) -> Jitted:
+        def averaged(params: PyTree, state: State, labels: Any, debias: bool) -> PyTree:
+            bound = self._bind_state(params, state, "averaged")
+            everything = paths.arrays(params)
+            read = functools.partial(engine.averaged, bound.plan, labels=labels, debias=debias)
+            return bound.tree(automatic(read, everything)(everything, state))
+
+        return Jitted(averaged, models=4)
+
+    @functools.cached_property
+    def _jitted_info(self) -> Callable[..., Arrays]:
+        def info(step: jax.Array, log: Arrays, shared: dict[str, Arrays]) -> Arrays:
+            found = {"step": step, "rows_updated": log["rows_updated"], "nonfinite": log["nonfinite"]}
+            for label, stage in self._stages.items():
+                found |= {f"{label}/{key}": value for key, value in stage.info(shared[label], step).items()}
+            return jax.tree.map(jnp.copy, found)
+
+        return jax.jit(info)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError("An Optimizer is immutable. To change the rate, use `opt.set_lr(state, ...)`.")
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Optimizer) and self._node == other._node)
+
+    def __hash__(self) -> int:
+        return hash(tuple(self._stages))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Optimizer, (self._node,)
+
+    def __repr__(self) -> str:
+        return nodes.render(self._node)
+
+
+def _like(old: Any, value: Any) -> jax.Array:
+    """`value` with the type and the devices of the scalar `old`."""
+    return jnp.asarray(old) * 0 + jnp.asarray(value, old.dtype)

@@ -1,0 +1,243 @@
+"""Working out which stages each leaf meets, and refusing what cannot work."""
+
+import dataclasses
+import fnmatch
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fnopt.optim import nodes
+from fnopt.optim.foreign import Foreign
+from fnopt.optim.stage import Arrays, Idle, Scope, Stage
+from fnopt.params import paths
+from fnopt.params.packed import is_packed
+from fnopt.params.paths import PyTree
+from fnopt.sparse.derive import packed_paths
+
+_PHASES = ("grad", "rule", "param")
+# Under `exact`, a smaller leaf is stepped whole: a ledger would cost more than it saves.
+_LEDGER_MIN_SIZE, _LEDGER_MIN_ROWS = 2**16, 256
+
+
+class Use(NamedTuple):
+    """A stage as one leaf meets it."""
+
+    label: str
+    stage: Stage
+    exact: bool
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Leaf:
+    """Everything static about how one array is trained."""
+
+    path: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    uses: tuple[Use, ...]
+    frozen_rows: np.ndarray | None
+
+    @functools.cached_property
+    def rule(self) -> Use:
+        return next(use for use in self.uses if use.stage.phase == "rule")
+
+    @functools.cached_property
+    def couples_rows(self) -> Use | None:
+        """The stage that needs the whole gradient, if there is one."""
+        return next((use for use in self.uses if use.stage.span(len(self.shape)) == "leaf"), None)
+
+    @functools.cached_property
+    def idles(self) -> dict[str, Idle | str]:
+        """What the exact stages do to a row that was not touched, for those that do anything."""
+        found = {use.label: use.stage.idle() for use in self.uses if use.exact}
+        return {label: idle for label, idle in found.items() if isinstance(idle, str) or idle.changes_anything}
+
+    @functools.cached_property
+    def has_ledger(self) -> bool:
+        large = math.prod(self.shape) >= _LEDGER_MIN_SIZE and self.shape[0] >= _LEDGER_MIN_ROWS
+        return bool(self.idles) and large and self.dense_because is None
+
+    @functools.cached_property
+    def dense_because(self) -> tuple[str, str] | None:
+        """The stage that makes a step cost the whole table, and its reason."""
+        if self.couples_rows:
+            return self.couples_rows.label, "it couples the rows, so every row is updated"
+        reasons = ((label, idle) for label, idle in self.idles.items() if isinstance(idle, str))
+        return next(((label, f"`exact` has no closed form for it, as {why}") for label, why in reasons), None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """An optimizer applied to one tree. `leaves` holds the trained arrays, sorted by path."""
+
+    stages: dict[str, Stage]
+    leaves: dict[str, Leaf]
+    frozen: frozenset[str]
+    order: tuple[str, ...]
+    structure: Any
+
+    @functools.cached_property
+    def members(self) -> dict[str, list[str]]:
+        """The paths that each stage governs."""
+        found: dict[str, list[str]] = {label: [] for label in self.stages}
+        for path, leaf in self.leaves.items():
+            for use in leaf.uses:
+                found[use.label].append(path)
+        return found
+
+    def scope(self, label: str, params: Arrays) -> Scope:
+        def as_tree(arrays: Arrays) -> PyTree:
+            return paths.unflatten(self.structure, dict.fromkeys(self.order) | arrays)
+
+        own = self.members[label]
+        wide = {path: params[path].astype(paths.wide_dtype(params[path].dtype)) for path in own}
+        return Scope(wide, as_tree, frozenset(path for path in own if self.leaves[path].rule.label == label))
+
+
+def make_plan(node: nodes.Node, params: PyTree) -> Plan:
+    everything, structure = paths.flatten(params)
+    trainable = _trainable(everything)
+    stages = nodes.labelled(node)
+    builder = _Builder(params, trainable, iter(stages))
+    builder.place(node, [path for path, leaf in everything.items() if paths.is_array(leaf)], exact=False)
+    if unmatched := [path for path in builder.unmatched if path in trainable and path not in builder.frozen]:
+        raise ValueError(
+            f"No pattern of by_path matches {paths.listing(unmatched)}. Add a last entry such as "
+            "`'*': fnopt.adam(1e-3)`, or freeze those paths."
+        )
+
+    leaves, packed = {}, packed_paths(params)
+    for path in sorted(trainable.keys() - builder.frozen):
+        uses = _with_rule(builder.uses[path])
+        _check_order(path, uses)
+        for use in uses:
+            use.stage.verify(path, trainable[path], path in packed)
+        leaves[path] = Leaf(path, trainable[path].shape, trainable[path].dtype, uses, builder.frozen_rows.get(path))
+    return Plan(stages, leaves, frozenset(builder.frozen), tuple(everything), structure)
+
+
+def _trainable(leaves: Arrays) -> dict[str, jax.ShapeDtypeStruct]:
+    found = {}
+    for path, leaf in leaves.items():
+        if paths.is_sparse(leaf):
+            raise TypeError(f"The parameters hold a gradient (Rows) at {path!r}. The order is (params, grads, state).")
+        if paths.is_trainable(leaf):
+            if jnp.issubdtype(leaf.dtype, jnp.complexfloating):
+                raise TypeError(f"{path!r} is {leaf.dtype}. Keep its real and imaginary parts as real arrays.")
+            found[path] = jax.ShapeDtypeStruct(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype))
+    if not found:
+        raise ValueError(
+            "The parameters hold no floating-point array, so there is nothing to train. Python numbers are "
+            "static and integer arrays are only carried: use jnp.asarray(value, float)."
+        )
+    return found
+
+
+class _Builder:
+    """Walks the tree in the order of `nodes.labelled`, handing each stage the paths in its scope."""
+
+    def __init__(self, params: PyTree, trainable: Arrays, labels: Iterator[str]) -> None:
+        self.trainable, self.labels = trainable, labels
+        self.uses: dict[str, list[Use]] = {path: [] for path in trainable}
+        self.frozen: set[str] = set()
+        self.frozen_rows: dict[str, np.ndarray] = {}
+        self.unmatched: list[str] = []
+        self.packs = {path: node for path, node in paths.flatten(params, is_packed)[0].items() if is_packed(node)}
+
+    def place(self, node: nodes.Node, scope: list[str], exact: bool) -> None:
+        match node:
+            case Stage():
+                use = Use(next(self.labels), node, exact)
+                for path in scope:
+                    self.uses.get(path, []).append(use)
+            case nodes.Chain(parts):
+                for part in parts:
+                    self.place(part, scope, exact)
+            case nodes.ByPath(routes):
+                left = set(scope)
+                for pattern, inner in routes:
+                    taken = [path for path in self.match(pattern, scope) if path in left]
+                    left.difference_update(taken)
+                    self.place(inner, taken, exact)
+                self.unmatched += sorted(left)
+            case nodes.Freeze(inner, pattern, rows):
+                for path in self.match(pattern, scope):
+                    self.freeze(path, rows and rows.value)
+                self.place(inner, scope, exact)
+            case nodes.Exact(inner):
+                self.place(inner, scope, exact=True)
+            case nodes.Guarded(guard, inner):
+                self.place(guard, scope, exact)
+                self.place(inner, scope, exact)
+
+    def match(self, pattern: tuple[str, ...], scope: list[str]) -> list[str]:
+        for prefix, packed in self.packs.items():
+            buffers = [path for name in packed.buffers if (path := paths.join(prefix, name)) in scope]
+            for glob in pattern:
+                inside = fnmatch.filter((paths.join(prefix, path) for path in packed), glob)
+                if inside and buffers and not fnmatch.filter(buffers, glob):
+                    raise ValueError(
+                        f"The pattern {glob!r} matches {inside[0]!r}, which lies inside the packed buffers "
+                        f"{paths.listing(buffers)}. A buffer is trained as one array: pack only the subtree "
+                        "whose arrays are all treated alike."
+                    )
+        return paths.match(pattern, scope)
+
+    def freeze(self, path: str, rows: np.ndarray | None) -> None:
+        if rows is None:
+            self.frozen.add(path)
+        elif path in self.trainable:
+            shape = self.trainable[path].shape
+            if shape[:1] != rows.shape:
+                raise ValueError(
+                    f"freeze has a mask of {len(rows):,} rows, but {path!r} has shape {shape}. Give one flag "
+                    "for each row; if the table grew, pad the mask with False."
+                )
+            self.frozen_rows[path] = rows | self.frozen_rows.get(path, False)
+
+
+def _with_rule(uses: list[Use]) -> tuple[Use, ...]:
+    """Make a leaf's last Optax transformation its rule, unless a rule follows."""
+    foreign = [i for i, use in enumerate(uses) if isinstance(use.stage, Foreign)]
+    if foreign and not any(use.stage.phase == "rule" for use in uses[foreign[-1] :]):
+        last: Any = uses[foreign[-1]]
+        uses = [use._replace(stage=last.stage.as_rule()) if use is last else use for use in uses]
+    return tuple(uses)
+
+
+def _check_order(path: str, uses: tuple[Use, ...]) -> None:
+    uses = tuple(use for use in uses if use.stage.phase != "guard")
+    rules = [use.label for use in uses if use.stage.phase == "rule"]
+    if not rules:
+        met = paths.listing(use.label for use in uses) or "no stage"
+        raise ValueError(f"{path!r} has no rule: it meets only {met}. Add one, such as fnopt.adam, or freeze it.")
+    if len(rules) > 1:
+        raise ValueError(
+            f"{path!r} meets more than one rule: {paths.listing(rules)}. Give each rule its own leaves with "
+            "by_path. An Optax transformation counts as a rule unless a rule follows it."
+        )
+    for before, after in zip(uses, uses[1:]):  # noqa: RUF007
+        if _PHASES.index(before.stage.phase) > _PHASES.index(after.stage.phase):
+            raise ValueError(
+                f"{path!r} meets {after.label!r} after {before.label!r}. The order is gradient stages (clipping), "
+                "then the rule, then parameter stages (decay, constraints, averages)."
+            )
+        if _is_rowwise(before.stage) and after.stage.phase != "param" and _needs_all_rows(after.stage):
+            raise ValueError(
+                f"{path!r} meets {after.label!r} after the row-wise {before.label!r}, whose output exists only a "
+                f"few rows at a time. Put {after.label!r} first, or drop rowwise=True."
+            )
+
+
+def _is_rowwise(stage: Stage) -> bool:
+    return isinstance(stage, Foreign) and stage.rowwise
+
+
+def _needs_all_rows(stage: Stage) -> bool:
+    """Whether the stage does its work in `prepare`, before any block of rows is stepped."""
+    return not stage.rowwise if isinstance(stage, Foreign) else stage.phase == "grad"

@@ -1,0 +1,121 @@
+"""Keeping parameters and state where they lie. JAX's partitioner does the rest."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding
+
+from fnopt.optim.foreign import owner_of
+from fnopt.optim.stage import SCALARS, Arrays
+from fnopt.optim.state import State
+from fnopt.params.paths import PyTree
+from fnopt.params.static import Jitted, hide, reveal
+from fnopt.sparse.mesh import mesh_of
+
+
+def automatic(function: Callable[..., Any], like: PyTree) -> Callable[..., Any]:
+    """Let the partitioner handle explicit axes too, for a function whose results are laid out as `like`.
+
+    Under explicit axes JAX refuses to sort or scatter without being told every intermediate sharding.
+    """
+    mesh = mesh_of(like)
+    if mesh is None or not mesh.explicit_axes:
+        return function
+    return _on_auto_axes(function, mesh, jax.tree.map(lambda array: jax.typeof(array).sharding.spec, like))
+
+
+def created_on(shardings: PyTree | None, function: Callable[..., Any]) -> Callable[..., Any]:
+    """A jitted function whose results are created in their shards, never whole on one device."""
+    first = next(iter(jax.tree.leaves(shardings)), None)
+    if isinstance(first, NamedSharding) and first.mesh.explicit_axes:
+        specs = jax.tree.map(lambda sharding: sharding.spec, shardings)
+        function = _on_auto_axes(function, first.mesh.abstract_mesh, specs)
+        if isinstance(first.mesh, AbstractMesh):
+            return function
+    return jax.jit(function, out_shardings=shardings, keep_unused=True)
+
+
+def _on_auto_axes(function: Callable[..., Any], mesh: AbstractMesh, specs: PyTree) -> Callable[..., Any]:
+    def wrapped(*args: Any) -> Any:
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=specs)(*args)
+
+    return wrapped
+
+
+def _placement(array: Any) -> Sharding | None:
+    """Where an array was put on purpose. Inside `jit` that is known for explicit axes only."""
+    if isinstance(array, jax.core.Tracer):
+        sharding = jax.typeof(array).sharding
+        return sharding if sharding.mesh.explicit_axes else None
+    return getattr(array, "sharding", None) if getattr(array, "committed", True) else None
+
+
+def state_shardings(params: Arrays, state: State) -> State | None:
+    """Where each array of a state belongs: rows with their parameter's rows, and the rest on every device."""
+    placed = {path: sharding for path, array in params.items() if (sharding := _placement(array))}
+    if not placed:
+        return None
+    mesh = next((sharding.mesh for sharding in placed.values() if isinstance(sharding, NamedSharding)), None)
+    everywhere = next(iter(placed.values())) if mesh is None else NamedSharding(mesh, PartitionSpec())
+
+    def beside(path: str | None, array: Any) -> Sharding:
+        sharding = placed.get(path) if path is not None else None
+        if path is None or not isinstance(sharding, NamedSharding) or array.shape[:1] != params[path].shape[:1]:
+            return everywhere
+        same = array.shape == params[path].shape
+        return sharding if same else NamedSharding(sharding.mesh, PartitionSpec(*tuple(sharding.spec)[:1]))
+
+    result = jax.tree.map(lambda _: everywhere, state)
+    for label, own in state.slots.items():
+        for path, slots in own.items():
+            result.slots[label][path] |= {name: beside(path, x) for name, x in slots.items() if name != SCALARS}
+        for key, array in state.stages[label].get("optax", {}).items():
+            result.stages[label]["optax"][key] = beside(owner_of(key, own), array)
+    for path, ledger in state.ledgers.items():
+        result.ledgers[path]["stamp"] = beside(path, ledger["stamp"])
+    return result
+
+
+def _mesh(state: Any) -> Any:
+    """The mesh that `init` put the state on. Looking at one array keeps a step on one device quick."""
+    sharding = _placement(getattr(state, "step", None))
+    return sharding.mesh if isinstance(sharding, NamedSharding) else None
+
+
+class InPlace:
+    """A jitted `function(params, state, *args)` whose first two results lie where its first two arguments did."""
+
+    def __init__(self, function: Callable[..., Any], models: int, results: int, donate: bool = False) -> None:
+        self._function, self._models, self._results = function, models, results
+        self._options = {"donate_argnums": (0, 1)} if donate else {}
+        self._plain = Jitted(function, models, **self._options)
+        self._placed: dict[Hashable, Jitted] = {}
+
+    def _choose(self, params: PyTree, state: Any, *args: Any) -> tuple[Jitted, tuple[Any, ...]]:
+        mesh = _mesh(state)
+        if mesh is None or any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((params, state, args))):
+            return self._plain, (params, state, *args)
+        leaves, structure = jax.tree.flatten(hide((params, state)))
+        everywhere = NamedSharding(mesh, PartitionSpec())
+        # A leaf that was never placed would come back on the mesh, and the next call would recompile.
+        leaves = [leaf if _placement(leaf) else jax.device_put(leaf, everywhere) for leaf in leaves]
+        key = (structure, *(leaf.sharding for leaf in leaves))
+        if key not in self._placed:
+            shardings = (*structure.unflatten(key[1:]), *[None] * (self._results - 2))
+            self._placed[key] = Jitted(self._function, self._models, out_shardings=shardings, **self._options)
+        return self._placed[key], (*reveal(structure.unflatten(leaves)), *args)
+
+    def __call__(self, params: PyTree, state: State, /, *args: Any, **kwargs: Any) -> Any:
+        jitted, arguments = self._choose(params, state, *args)
+        return jitted(*arguments, **kwargs)
+
+    def trace(self, params: PyTree, state: State, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
+        """As the method of a function that `jax.jit` returns."""
+        jitted, arguments = self._choose(params, state, *args)
+        return jitted.trace(*arguments, **kwargs)
+
+    def lower(self, params: PyTree, state: State, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+        """As the method of a function that `jax.jit` returns: `.lower(...).compile().memory_analysis()`."""
+        return self.trace(params, state, *args, **kwargs).lower()

@@ -1,0 +1,145 @@
+"""The protocol that every rule and stage follows. None of them knows whether it sees a table or a few rows."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import jax
+
+from fnopt.params.paths import PyTree
+
+Arrays = dict[str, Any]
+Phase = Literal["guard", "grad", "rule", "param"]
+Span = Literal["element", "row", "leaf"]
+
+SCALARS = "scalars"
+"""The key, among a leaf's slots, of what a stage keeps for the leaf as a whole and not for each row."""
+
+
+class Scope(NamedTuple):
+    """What a stage may know about the leaves that it governs, all in at least float32."""
+
+    params: Arrays
+    as_tree: Callable[[Arrays], PyTree]
+    """Arranges arrays as the user's parameters are arranged, with None for the leaves not given."""
+    rules: frozenset[str]
+    """The paths for which the stage is the rule."""
+
+
+class Now(NamedTuple):
+    """What a stage may know about the step being taken. Paused leaves have no gradient."""
+
+    step: jax.Array
+    scope: Scope
+    grads: Arrays
+    extra: Mapping[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Idle:
+    """The closed form of what a stage does to a row whose gradient is zero.
+
+    The idle step `age` steps after the row was last written, with the slots as they were then, must be
+
+        param = (1 - shrink(context)) * param + drift(push(context, age, anchor), anchor, slots)
+
+    and multiply each slot in `fade` by a constant. `push` gives `width` numbers for each age, and `drift`
+    must be linear in them, so that the ledger can add up the pushes of many steps. `anchor(context)` is a
+    number that both may need, fixed at the row's first idle step.
+    """
+
+    fade: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    shrink: Callable[[Any], Any] | None = None
+    width: int = 0
+    push: Callable[[Any, jax.Array, jax.Array], jax.Array] | None = None
+    drift: Callable[[list[jax.Array], jax.Array, Arrays], jax.Array] | None = None
+    anchor: Callable[[Any], Any] | None = None
+
+    @property
+    def changes_anything(self) -> bool:
+        return bool(self.fade or self.shrink or self.width)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class Stage:
+    """One step of the way from a gradient to a new parameter. Every method has a default that does nothing.
+
+    Once a step `prepare` sees all the stage's leaves. `apply` then sees any block of rows of one leaf.
+    """
+
+    name: str
+    phase: ClassVar[Phase]
+    is_average: ClassVar[bool] = False
+
+    def span(self, ndim: int) -> Span:
+        """How much of a leaf with `ndim` axes `apply` must see at once."""
+        return "element"
+
+    def verify(self, path: str, param: jax.ShapeDtypeStruct, packed: bool) -> None:
+        """Raise if the stage cannot work on this leaf."""
+        if packed and (self.span(1), self.span(2)) != ("element", "element"):
+            raise ValueError(
+                f"{self.name} needs the shape of each array, but {path!r} is a packed buffer. Pack only a "
+                "subtree, and give that an element-wise optimizer with by_path."
+            )
+
+    def init_shared(self, scope: Scope) -> Arrays:
+        """The state that all the stage's leaves share."""
+        return {}
+
+    def init(self, path: str, scope: Scope) -> Arrays:
+        """The slots of one leaf. Each has the leaf's rows as its first axis, except those under `SCALARS`."""
+        return {}
+
+    def prepare(self, shared: Arrays, now: Now) -> tuple[Any, Arrays, Arrays]:
+        """The context of this step, the new shared state, and the gradients for the stages that follow."""
+        return None, shared, now.grads
+
+    def prepare_leaf(self, path: str, context: Any, scalars: Arrays) -> tuple[Any, Arrays]:
+        """The context for one leaf, and that leaf's new scalars."""
+        return context, scalars
+
+    def catch_up(self, param: jax.Array, slots: Arrays, scalars: Arrays) -> Arrays:
+        """The slots after the steps in which these rows rested."""
+        return slots
+
+    def apply(self, param: jax.Array, grad: Any, slots: Arrays, context: Any) -> tuple[jax.Array, Any, Arrays]:
+        """The new parameter, gradient and slots of a block of rows."""
+        return param, grad, slots
+
+    def idle(self) -> Idle | str:
+        """The closed form of an idle step, or the reason why there is none."""
+        return Idle()
+
+    def info(self, shared: Arrays, step: jax.Array) -> Arrays:
+        """What `Optimizer.info` reports."""
+        return {}
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether the step is a multiple of the gradient alone, so that repeated ids need no merging."""
+        return False
+
+    @property
+    def rounding(self) -> str:
+        """How a rule's results are written to 16-bit arrays."""
+        return "stochastic"
+
+    def arguments(self) -> Mapping[str, Any]:
+        """What the user passed, for printing."""
+        return {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.name != "name"}
+
+    @property
+    def kind(self) -> str:
+        """The function that made the stage."""
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        arguments = {**self.arguments(), **({} if self.name == self.kind else {"name": self.name})}
+        return f"{self.kind}({', '.join(f'{key}={_brief(value)}' for key, value in arguments.items())})"
+
+
+def _brief(value: Any) -> str:
+    if callable(value) and not dataclasses.is_dataclass(value):
+        return f"<{getattr(value, '__name__', type(value).__name__)}>"
+    return "<traced>" if isinstance(value, jax.core.Tracer) else repr(value)

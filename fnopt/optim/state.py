@@ -1,0 +1,111 @@
+"""The optimizer's state: its layout, and how a leaf's share of it is taken out and put back."""
+
+import zlib
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from fnopt.optim import ledger as ledgers
+from fnopt.optim.block import Block, Books
+from fnopt.optim.plan import Leaf, Plan
+from fnopt.optim.stage import SCALARS, Arrays
+from fnopt.params import paths
+
+
+class State(NamedTuple):
+    """What an optimizer remembers between steps: plain dicts of arrays, keyed by stage name and path.
+
+    Attributes:
+        step: How many steps have been taken.
+        stages: `[stage]`: what a stage keeps for all its leaves, such as counts and `set_lr`'s overrides.
+        slots: `[stage][path][name]`: what a stage keeps for one leaf, such as Adam's moments.
+        ledgers: `[path]`: the pending idle steps of a table under `exact`.
+        log: The counters behind `info` and `check`.
+    """
+
+    step: jax.Array
+    stages: dict[str, Arrays]
+    slots: dict[str, dict[str, Arrays]]
+    ledgers: dict[str, Arrays]
+    log: Arrays
+
+
+def path_code(path: str) -> int:
+    """A positive int32 that stands for a path, whatever other paths there are."""
+    return zlib.crc32(path.encode()) >> 1 | 1
+
+
+def fresh(plan: Plan, params: Arrays) -> State:
+    stages, slots = {}, {}
+    for label, stage in plan.stages.items():
+        scope = plan.scope(label, params)
+        stages[label] = stage.init_shared(scope)
+        slots[label] = {path: stage.init(path, scope) for path in scope.params}
+    pending = {path: ledgers.empty(leaf) for path, leaf in plan.leaves.items() if leaf.has_ledger}
+    names = ("rows_updated", "nonfinite", "first_bad_path", "first_bad_step")
+    return State(jnp.zeros((), jnp.int32), stages, slots, pending, {name: jnp.zeros((), jnp.int32) for name in names})
+
+
+def require_state(state: Any, call: str) -> None:
+    if not isinstance(state, State):
+        raise TypeError(
+            f"{call} expected the state from `init`, but got {type(state).__name__}. The parameters come first "
+            "and the state last, as in `params, state = opt.update(params, grads, state)`; Optax's order, "
+            "(grads, state, params), is different."
+        )
+
+
+def check_layout(plan: Plan, params: Arrays, state: State) -> None:
+    """Raise unless the state is one that this optimizer would make for these parameters."""
+    expected = paths.arrays(jax.eval_shape(lambda arrays: fresh(plan, arrays), params))
+    found = paths.arrays(state)
+    problems = []
+    if missing := [key for key in expected if key not in found]:
+        problems.append(f"it lacks {paths.listing(missing, 4)}")
+    if extra := [key for key in found if key not in expected]:
+        problems.append(f"it also has {paths.listing(extra, 4)}")
+    for key in expected:
+        if key in found and (want := _type(expected[key])) != (got := _type(found[key])):
+            problems.append(f"{key!r} is {got}, not {want}")
+            break
+    if problems:
+        raise ValueError(
+            f"The state was made by another optimizer or for other parameters: {'; '.join(problems)}. Use "
+            "`opt.init(params)`, or `opt.init(params, keep=state)` to carry over what still matches."
+        )
+
+
+def _type(array: Any) -> str:
+    return f"{array.dtype}{list(array.shape)}"
+
+
+def take(leaf: Leaf, params: Arrays, state: State) -> tuple[Block, Books]:
+    """A leaf's share of the state, split into what has rows and what does not."""
+    slots = {use.label: dict(state.slots[use.label].get(leaf.path, {})) for use in leaf.uses}
+    scalars = {label: own.pop(SCALARS, {}) for label, own in slots.items()}
+    ledger = dict(state.ledgers[leaf.path]) if leaf.has_ledger else None
+    stamp = ledger.pop("stamp") if ledger else None
+    return Block(jnp.asarray(params[leaf.path], leaf.dtype), slots, stamp), Books(scalars, ledger)
+
+
+def put(params: Arrays, state: State, shares: dict[str, tuple[Block, Books]]) -> tuple[Arrays, State]:
+    """The inverse of `take`, for any number of leaves."""
+    params, pending = dict(params), dict(state.ledgers)
+    slots = {label: dict(own) for label, own in state.slots.items()}
+    for path, (block, books) in shares.items():
+        params[path] = _as_weak_as(block.param, params[path])
+        for label, own in block.slots.items():
+            if own or books.scalars[label]:
+                scalars = {SCALARS: books.scalars[label]} if SCALARS in slots[label][path] else {}
+                slots[label][path] = own | scalars
+        if books.ledger is not None:
+            pending[path] = {**books.ledger, "stamp": block.stamp}
+    return params, state._replace(slots=slots, ledgers=pending)
+
+
+def _as_weak_as(new: jax.Array, old: Any) -> jax.Array:
+    """`jnp.full(shape, 0.5)` is weakly typed. If it came back strongly typed, the next step would recompile."""
+    if not jax.typeof(old).weak_type:
+        return new
+    return jax.lax.convert_element_type_p.bind(new, new_dtype=new.dtype, weak_type=True, sharding=None)

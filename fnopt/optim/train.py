@@ -1,0 +1,61 @@
+"""`train_step`: loss, gradient and update in one program that works in place."""
+
+from collections.abc import Callable
+from typing import Any
+
+from fnopt.optim import engine, hyper
+from fnopt.optim.microbatches import averaged_over
+from fnopt.optim.optimizer import Optimizer
+from fnopt.optim.sharding import InPlace
+from fnopt.optim.state import State
+from fnopt.params.paths import Pattern, PyTree
+from fnopt.sparse.derive import Derivative
+
+
+def train_step(
+    loss_fn: Callable[..., Any],
+    opt: Optimizer,
+    has_aux: bool = False,
+    donate: bool = True,
+    microbatches: int = 1,
+    sparse: Pattern | None = None,
+    dense: Pattern | None = None,
+) -> InPlace:
+    """A jitted `step(params, state, *args) -> (params, state, loss)` that costs only the rows it touches.
+
+    Args:
+        loss_fn: A function `loss_fn(params, *args, **kwargs)` that returns a scalar.
+        opt: The optimizer. Its Optax members are given the loss as `value`.
+        has_aux: The loss returns `(loss, aux)`, and so does the step, as its last result.
+        donate: Update `params` and `state` in place, after which the old ones cannot be read. Without
+            this, every step copies every table.
+        microbatches: Split the leading axis of each positional array into this many slices, and average
+            their gradients. Keyword arguments are passed whole, and a positional random key is folded with
+            the slice's number. Floating-point scalars in `aux` are averaged, and its other arrays stacked.
+        sparse: Paths whose gradients must be `Rows`. A dense one raises and names the cause.
+        dense: Paths whose gradients are to be arrays in any case.
+
+    >>> import fnopt, jax.numpy as jnp
+    >>> opt, table = fnopt.sgd(0.5), jnp.ones(4)
+    >>> step = train_step(lambda w, ids: w[ids].sum(), opt)
+    >>> table, state, loss = step(table, opt.init(table), jnp.array([2, 2]))
+    >>> table.tolist(), loss.item()
+    ([1.0, 1.0, 0.0, 1.0], 2.0)
+    """
+    derivative = Derivative(loss_fn, has_aux, sparse, dense)
+    count = hyper.count("train_step", "microbatches", microbatches)
+    if not isinstance(opt, Optimizer):
+        raise TypeError(f"train_step needs an fnopt optimizer, but got {opt!r}. Wrap Optax's with from_optax.")
+
+    def step(params: PyTree, state: State, /, *args: Any, **kwargs: Any) -> tuple[PyTree, State, Any]:
+        bound = opt._bind_state(params, state, "A training step")
+        if count == 1:
+            program = derivative.program(params, args, kwargs)
+        else:
+            program = averaged_over(count, args, lambda piece: derivative.program(params, piece, kwargs))
+        lagging = engine.lagging(bound.plan, bound.arrays, state)
+        output, grads = derivative.evaluate(program, params, lagging, bound.plan.frozen)
+        extra = {"value": output[0] if has_aux else output} if opt._has_optax else {}
+        return *opt._step(bound, state, grads, extra), output
+
+    return InPlace(step, models=2, results=3, donate=donate)

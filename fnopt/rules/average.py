@@ -1,0 +1,91 @@
+"""Moving averages of the parameters."""
+
+import dataclasses
+import math
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from fnopt.optim import hyper
+from fnopt.optim.optimizer import Optimizer
+from fnopt.optim.stage import SCALARS, Arrays, Now, Scope, Stage
+from fnopt.sparse.rows import along_rows
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class Average(Stage):
+    """Keeps the debiased average, and for each row how many samples it has `seen`.
+
+    The samples that a resting row missed all equal its present value, so it can take them in one go.
+    """
+
+    decay: Any
+    every: int
+    phase: ClassVar = "param"
+    kind: ClassVar = "average"
+    is_average: ClassVar = True
+
+    def mass(self, samples: jax.Array) -> jax.Array:
+        """The total weight of the latest `samples` samples."""
+        if self.decay is None:
+            return samples.astype(float)
+        log = math.log(max(self.decay, 1e-30)) if hyper.is_known(self.decay) else jnp.log(self.decay + 1e-30)
+        return -jnp.expm1(samples.astype(float) * log)
+
+    def _share(self, latest: jax.Array, samples: jax.Array) -> jax.Array:
+        return self.mass(latest) / self.mass(jnp.maximum(samples, 1))
+
+    def init_shared(self, scope: Scope) -> Arrays:
+        return {"count": jnp.zeros((), jnp.int32)}
+
+    def init(self, path: str, scope: Scope) -> Arrays:
+        param = scope.params[path]
+        slots = {"value": jnp.zeros(param.shape, param.dtype), "seen": jnp.zeros(param.shape[:1], jnp.int32)}
+        return slots | {SCALARS: {"samples": jnp.zeros((), jnp.int32)}}
+
+    def prepare(self, shared: Arrays, now: Now) -> tuple[Any, Arrays, Arrays]:
+        due = (shared["count"] % self.every == 0).astype(jnp.int32)
+        return due, {"count": shared["count"] + 1}, now.grads
+
+    def prepare_leaf(self, path: str, context: Any, scalars: Arrays) -> tuple[Any, Arrays]:
+        samples = scalars["samples"] + context
+        return {"share": self._share(context, samples), "samples": samples}, {"samples": samples}
+
+    def catch_up(self, param: jax.Array, slots: Arrays, scalars: Arrays) -> Arrays:
+        share = along_rows(self._share(scalars["samples"] - slots["seen"], scalars["samples"]), param.ndim)
+        return _take_in(param, slots, share, scalars["samples"])
+
+    def apply(self, param: jax.Array, grad: Any, slots: Arrays, context: Any) -> tuple[jax.Array, Any, Arrays]:
+        return param, grad, _take_in(param, slots, context["share"], context["samples"])
+
+    def read(self, param: jax.Array, slots: Arrays, scalars: Arrays, debias: bool) -> jax.Array:
+        """The average of rows that have caught up."""
+        biased = not debias and self.decay is not None
+        value = slots["value"] * self.mass(scalars["samples"]).astype(param.dtype) if biased else slots["value"]
+        return jnp.where(scalars["samples"] > 0, value, param)
+
+
+def _take_in(param: jax.Array, slots: Arrays, share: jax.Array, samples: jax.Array) -> Arrays:
+    value = slots["value"] + share.astype(param.dtype) * (param - slots["value"])
+    return {"value": value, "seen": jnp.full_like(slots["seen"], samples)}
+
+
+def average(decay: hyper.Scalar | None = None, every: int = 1, *, name: str | None = None) -> Optimizer:
+    """Keep a moving average of the parameters, to be read with `opt.averaged(params, state)`.
+
+        average = decay * average + (1 - decay) * param
+
+    Without `decay` it is the plain mean of all samples. Steps 1, `1 + every`, and so on are sampled; the
+    initial values are not. It costs only the touched rows, and still equals the average of the whole table.
+
+    >>> import fnopt
+    >>> opt, w = fnopt.chain(fnopt.sgd(1.0), average()), jnp.zeros(1)
+    >>> w, state = opt.update(w, jnp.ones(1), opt.init(w))
+    >>> w, state = opt.update(w, jnp.ones(1), state)
+    >>> w.tolist(), opt.averaged(w, state).tolist()
+    ([-2.0], [-1.5])
+    """
+    decay = None if decay is None else hyper.number("average", "decay", decay, low=0, below=1)
+    name = hyper.stage_name("average", name)
+    return Optimizer(Average(name=name, decay=decay, every=hyper.count("average", "every", every)))

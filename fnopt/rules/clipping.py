@@ -1,0 +1,83 @@
+"""Gradient stages. They see a table's gradient after repeated ids have been summed."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from fnopt.optim.health import square_sum
+from fnopt.optim.hyper import Scalar, is_known, positive, stage_name
+from fnopt.optim.optimizer import Optimizer
+from fnopt.optim.stage import Arrays, Now, Scope, Stage
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class _ClipByGlobalNorm(Stage):
+    max_norm: Any
+    phase: ClassVar = "grad"
+    kind: ClassVar = "clip_by_global_norm"
+
+    def init_shared(self, scope: Scope) -> Arrays:
+        return {"norm": jnp.zeros((), jnp.float32), "clips": jnp.zeros((), jnp.int32)}
+
+    def prepare(self, shared: Arrays, now: Now) -> tuple[Any, Arrays, Arrays]:
+        norm = jnp.sqrt(sum(map(square_sum, now.grads.values()), 0.0))
+        clipped = norm > self.max_norm
+        factor = jnp.where(clipped, self.max_norm, 1) / jnp.where(clipped, norm, 1)
+        factor += 0 * norm  # An infinite norm must not pass for a zero gradient, so this makes it NaN.
+        shared = {"norm": norm.astype(jnp.float32), "clips": shared["clips"] + clipped.astype(jnp.int32)}
+        return None, shared, {path: grad * factor.astype(grad.dtype) for path, grad in now.grads.items()}
+
+    def info(self, shared: Arrays, step: jax.Array) -> Arrays:
+        return shared
+
+
+def clip_by_global_norm(max_norm: Scalar, *, name: str | None = None) -> Optimizer:
+    """Scale the gradients down together if their joint norm exceeds `max_norm`.
+
+    The norm covers the unfrozen leaves that this stage governs. If it is not finite, the step is counted as
+    non-finite and its gradients are NaN: add `skip_nonfinite` to survive that.
+
+    >>> import fnopt
+    >>> opt, w = fnopt.chain(clip_by_global_norm(2.5), fnopt.sgd(1.0)), jnp.zeros(2)
+    >>> w, state = opt.update(w, jnp.array([3.0, 4.0]), opt.init(w))
+    >>> w.tolist(), opt.info(state)["clip_by_global_norm/norm"].item()
+    ([-1.5, -2.0], 5.0)
+    """
+    kind = _ClipByGlobalNorm.kind
+    return Optimizer(_ClipByGlobalNorm(name=stage_name(kind, name), max_norm=positive(kind, "max_norm", max_norm)))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class _ClipByValue(Stage):
+    low: Any
+    high: Any
+    phase: ClassVar = "grad"
+    kind: ClassVar = "clip_by_value"
+
+    def prepare(self, shared: Arrays, now: Now) -> tuple[Any, Arrays, Arrays]:
+        return (
+            None,
+            shared,
+            {p: jnp.clip(g, self.low, self.high).astype(g.dtype) for p, g in now.grads.items()},
+        )
+
+
+def clip_by_value(limit: Scalar, high: Scalar | None = None, *, name: str | None = None) -> Optimizer:
+    """Limit each entry of the gradient to `[-limit, limit]`, or to `[limit, high]` if both are given.
+
+    >>> import fnopt
+    >>> opt, w = fnopt.chain(clip_by_value(1.0), fnopt.sgd(1.0)), jnp.zeros(2)
+    >>> opt.update(w, jnp.array([3.0, -0.5]), opt.init(w))[0].tolist()
+    [-1.0, 0.5]
+    """
+    kind = _ClipByValue.kind
+    if high is None:
+        high = positive(kind, "limit", limit)
+        limit = -high
+    elif (is_known(limit) and not limit <= 0) or (is_known(high) and not high >= 0):
+        raise ValueError(
+            f"{kind} needs a range that holds 0, the gradient of an untouched row, but got [{limit}, {high}]."
+        )
+    return Optimizer(_ClipByValue(name=stage_name(kind, name), low=limit, high=high))

@@ -1,0 +1,96 @@
+"""Parameter stages that shrink or limit what the rule produced. Unless `exact`, they act on touched rows."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from fnopt.optim.hyper import Rate, Scalar, at_step, is_known, is_zero, positive, rate, stage_name
+from fnopt.optim.optimizer import Optimizer
+from fnopt.optim.stage import Arrays, Idle, Now, Span, Stage
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class _WeightDecay(Stage):
+    d: Any
+    phase: ClassVar = "param"
+    kind: ClassVar = "weight_decay"
+
+    def prepare(self, shared: Arrays, now: Now) -> tuple[Any, Arrays, Arrays]:
+        return at_step(self.d, now.step), shared, now.grads
+
+    def apply(self, param: jax.Array, grad: Any, slots: Arrays, context: Any) -> tuple[jax.Array, Any, Arrays]:
+        return (param - context * param).astype(param.dtype), grad, slots
+
+    def idle(self) -> Idle:
+        return Idle() if is_zero(self.d) else Idle(shrink=lambda d: d)
+
+
+def weight_decay(d: Rate, *, name: str | None = None) -> Optimizer:
+    """Multiply the parameters by `1 - d` after the rule. Unlike AdamW's decay, it does not follow the rate.
+
+    >>> import fnopt
+    >>> opt, w = fnopt.chain(fnopt.sgd(1.0), weight_decay(0.25)), jnp.array([5.0])
+    >>> opt.update(w, jnp.ones(1), opt.init(w))[0].tolist()
+    [3.0]
+    """
+    return Optimizer(_WeightDecay(name=stage_name("weight_decay", name), d=rate("weight_decay", "d", d, below=1)))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class _Constraint(Stage):
+    phase: ClassVar = "param"
+
+    def idle(self) -> str:
+        return "a constraint is not linear (leave it outside `exact`)"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class _ClipParams(_Constraint):
+    low: Any
+    high: Any
+    kind: ClassVar = "clip_params"
+
+    def apply(self, param: jax.Array, grad: Any, slots: Arrays, context: Any) -> tuple[jax.Array, Any, Arrays]:
+        return jnp.clip(param, self.low, self.high).astype(param.dtype), grad, slots
+
+
+def clip_params(low: Scalar | None, high: Scalar | None, *, name: str | None = None) -> Optimizer:
+    """Limit each parameter to `[low, high]` after the rule. Either end may be None.
+
+    >>> import fnopt
+    >>> opt, w = fnopt.chain(fnopt.sgd(1.0), clip_params(0.0, None)), jnp.ones(2)
+    >>> opt.update(w, jnp.array([3.0, -3.0]), opt.init(w))[0].tolist()
+    [0.0, 4.0]
+    """
+    bounds: list[Any] = [-jnp.inf if low is None else low, jnp.inf if high is None else high]
+    if any(map(jnp.ndim, bounds)) or (all(map(is_known, bounds)) and not bounds[0] <= bounds[1]):
+        raise ValueError(f"clip_params needs two numbers with low at most high, but got {low} and {high}.")
+    return Optimizer(_ClipParams(name=stage_name("clip_params", name), low=low, high=high))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class _MaxNorm(_Constraint):
+    radius: Any
+    kind: ClassVar = "max_norm"
+
+    def span(self, ndim: int) -> Span:
+        return "row"
+
+    def apply(self, param: jax.Array, grad: Any, slots: Arrays, context: Any) -> tuple[jax.Array, Any, Arrays]:
+        square = jnp.sum(param**2, axis=tuple(range(1, param.ndim)), keepdims=True)
+        long = square > self.radius**2
+        shortened = param * (self.radius / jnp.sqrt(jnp.where(long, square, 1)))
+        return jnp.where(long, shortened, param).astype(param.dtype), grad, slots
+
+
+def max_norm(radius: Scalar, *, name: str | None = None) -> Optimizer:
+    """Shorten each row whose norm exceeds `radius` after the rule. Each entry of a vector is a row.
+
+    >>> import fnopt
+    >>> opt, w = fnopt.chain(fnopt.sgd(1.0), max_norm(2.5)), jnp.array([[3.0, 4.0], [1.0, 0.0]])
+    >>> opt.update(w, jnp.zeros((2, 2)), opt.init(w))[0].tolist()
+    [[1.5, 2.0], [1.0, 0.0]]
+    """
+    return Optimizer(_MaxNorm(name=stage_name("max_norm", name), radius=positive("max_norm", "radius", radius)))

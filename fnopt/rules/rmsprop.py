@@ -1,0 +1,145 @@
+"""Rules that divide by the root of a running mean of squared gradients."""
+
+from collections.abc import Mapping
+from typing import Any, Unpack
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from fnopt.optim.hyper import Rate, Scalar, is_zero, number, rate
+from fnopt.optim.optimizer import Optimizer
+from fnopt.optim.stage import Idle
+from fnopt.rules.rule import Options, shipped
+from fnopt.rules.sgd import checked_momentum, momentum_idle, velocity_slot, with_momentum
+
+
+def _rmsprop_slots(param: jax.Array, values: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        "nu": values["initial_scale"],
+        "mu": 0.0 if values["centered"] else None,
+        **velocity_slot(param, values),
+    }
+
+
+def _rmsprop_idle(values: Mapping[str, Any]) -> Idle:
+    fade = dict.fromkeys(("nu", "mu") if values["centered"] else ("nu",), values["decay"])
+    return momentum_idle(values, rate_inside=True, fade=fade)
+
+
+@shipped(init=_rmsprop_slots, idle=_rmsprop_idle)
+def _rmsprop(
+    param: jax.Array,
+    grad: jax.Array,
+    nu: jax.Array,
+    mu: Any,
+    velocity: Any,
+    *,
+    lr: Any,
+    count: jax.Array,
+    decay: Any,
+    eps: Any,
+    initial_scale: Any,
+    eps_in_sqrt: bool,
+    centered: bool,
+    momentum: Any,
+    nesterov: bool,
+    bias_correction: bool,
+) -> Any:
+    correction = 1 - decay**count if bias_correction else 1
+    nu = decay * nu + (1 - decay) * grad**2
+    variance = nu / correction
+    if centered:
+        mu = decay * mu + (1 - decay) * grad
+        variance = variance - (mu / correction) ** 2
+    scaled = grad * lax.rsqrt(variance + eps) if eps_in_sqrt else grad / (jnp.sqrt(variance) + eps)
+    step, velocity = with_momentum(lr * scaled, velocity, momentum, nesterov)
+    return param - step, nu, mu, velocity
+
+
+def rmsprop(
+    lr: Rate,
+    decay: Scalar = 0.9,
+    eps: Scalar = 1e-8,
+    initial_scale: Scalar = 0.0,
+    eps_in_sqrt: bool = True,
+    centered: bool = False,
+    momentum: Scalar | None = None,
+    nesterov: bool = False,
+    bias_correction: bool = False,
+    **options: Unpack[Options],
+) -> Optimizer:
+    """RMSProp (Tieleman and Hinton, 2012), as `optax.rmsprop`.
+
+        nu = decay * nu + (1 - decay) * grad**2
+        param = param - lr * grad / sqrt(nu + eps)
+
+    `eps_in_sqrt=False` gives PyTorch's `sqrt(nu) + eps`. `centered` subtracts the square of the running mean
+    gradient from `nu`. `momentum` acts on the whole step, rate included.
+
+    >>> opt, w = rmsprop(1.0, decay=0.75, eps=0.0), jnp.zeros(1)
+    >>> opt.update(w, jnp.array([4.0]), opt.init(w))[0].tolist()
+    [-2.0]
+    """
+    values = {
+        "decay": number("rmsprop", "decay", decay, low=0, below=1),
+        "eps": number("rmsprop", "eps", eps, low=0),
+        "initial_scale": number("rmsprop", "initial_scale", initial_scale, low=0),
+        "eps_in_sqrt": eps_in_sqrt,
+        "centered": centered,
+        "momentum": checked_momentum("rmsprop", momentum, nesterov),
+        "nesterov": nesterov,
+        "bias_correction": bias_correction,
+    }
+    return _rmsprop.build("rmsprop", lr, values, **options)
+
+
+def _adadelta_idle(values: Mapping[str, Any]) -> Idle | str:
+    if not is_zero(values["weight_decay"]):
+        return "its weight_decay is added to the gradient (fnopt.weight_decay has one)"
+    return Idle(fade={"nu": values["rho"], "delta": values["rho"]})
+
+
+@shipped(idle=_adadelta_idle)
+def _adadelta(
+    param: jax.Array,
+    grad: jax.Array,
+    nu: jax.Array,
+    delta: jax.Array,
+    *,
+    lr: Any,
+    rho: Any,
+    eps: Any,
+    weight_decay: Any,
+) -> Any:
+    grad = grad if is_zero(weight_decay) else grad + weight_decay * param
+    nu = rho * nu + (1 - rho) * grad**2
+    step = jnp.sqrt(delta + eps) / jnp.sqrt(nu + eps) * grad
+    return param - lr * step, nu, rho * delta + (1 - rho) * step**2
+
+
+def adadelta(
+    lr: Rate = 1.0,
+    rho: Scalar = 0.9,
+    eps: Scalar = 1e-6,
+    weight_decay: Rate = 0.0,
+    **options: Unpack[Options],
+) -> Optimizer:
+    """Adadelta (Zeiler, 2012), as `optax.adadelta`.
+
+        grad = grad + weight_decay * param
+        nu = rho * nu + (1 - rho) * grad**2
+        step = grad * sqrt(delta + eps) / sqrt(nu + eps)
+        delta = rho * delta + (1 - rho) * step**2
+        param = param - lr * step
+
+    >>> opt, w = adadelta(rho=0.25, eps=1.0), jnp.zeros(1)
+    >>> opt.update(w, jnp.array([2.0]), opt.init(w))[0].tolist()
+    [-1.0]
+    """
+    values = {
+        "rho": number("adadelta", "rho", rho, low=0, below=1),
+        "eps": number("adadelta", "eps", eps, low=0),
+        "weight_decay": rate("adadelta", "weight_decay", weight_decay),
+    }
+    return _adadelta.build("adadelta", lr, values, **options)

@@ -1,0 +1,265 @@
+"""`rule`: from a formula for one array to an optimizer."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Literal, TypedDict
+
+import jax
+import jax.numpy as jnp
+
+from fnopt.optim import hyper, probe
+from fnopt.optim.optimizer import Optimizer
+from fnopt.optim.stage import Arrays, Idle, Now, Scope, Span, Stage
+from fnopt.params.paths import is_trainable
+
+_SCHEDULED = ("lr", "weight_decay")
+
+
+class Options(TypedDict, total=False):
+    """The keywords that every rule takes.
+
+    Attributes:
+        name: Its key in the state and in `info`, to tell two alike apart.
+        rounding: How results are written to 16-bit parameters and slots. `"stochastic"`, the default,
+            keeps updates that are smaller than the spacing of the type; `"nearest"` loses them.
+        slot_dtype: `jnp.bfloat16` halves the slots. By default they are at least float32.
+    """
+
+    name: str
+    rounding: Literal["stochastic", "nearest"]
+    slot_dtype: Any
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Formula:
+    """What `rule` returns. Calling it with hyperparameters gives an `Optimizer`."""
+
+    function: Callable[..., Any]
+    init: Callable[[jax.Array, Mapping[str, Any]], Mapping[str, Any]] | None = None
+    span: Span | Callable[[int], Span] = "element"
+    idle: Callable[[Mapping[str, Any]], Idle | str] | None = None
+    linear: bool = False
+
+    def __post_init__(self) -> None:
+        self.__dict__.update(__doc__=self.function.__doc__, __name__=self.name)
+        if len(self._positional) < 2 or "lr" not in self._keywords:
+            raise TypeError(f"A rule is a function `(param, grad, *slots, *, lr, ...)`, but {self.name} is not.")
+        if not callable(self.span) and self.span not in ("element", "row", "leaf"):
+            raise ValueError(f"The span of {self.name} must be 'element', 'row' or 'leaf', but is {self.span!r}.")
+
+    @functools.cached_property
+    def _keywords(self) -> dict[str, inspect.Parameter]:
+        return {n: p for n, p in inspect.signature(self.function).parameters.items() if p.kind is p.KEYWORD_ONLY}
+
+    @functools.cached_property
+    def _positional(self) -> list[str]:
+        return [name for name in inspect.signature(self.function).parameters if name not in self._keywords]
+
+    @property
+    def name(self) -> str:
+        return getattr(self.function, "__name__", "rule").strip("_<>")
+
+    def __call__(
+        self,
+        lr: hyper.Rate,
+        *,
+        name: str | None = None,
+        rounding: str = "stochastic",
+        slot_dtype: Any = None,
+        **hyperparameters: Any,
+    ) -> Optimizer:
+        return self.build(self.name, lr, hyperparameters, name=name, rounding=rounding, slot_dtype=slot_dtype)
+
+    def build(self, kind: str, lr: hyper.Rate, hyperparameters: Mapping[str, Any], **options: Any) -> Optimizer:
+        """The optimizer that the function `kind` returns."""
+        known = {name: p.default for name, p in self._keywords.items() if name not in ("lr", "count")}
+        unknown = (hyperparameters.keys() - known.keys()) | (options.keys() - Options.__annotations__.keys())
+        if unknown:
+            raise TypeError(f"{kind} has no hyperparameter {sorted(unknown)[0]!r}. It has {['lr', *known]}.")
+        values = {"lr": hyper.rate(kind, "lr", lr), **known, **hyperparameters}
+        if missing := [name for name, value in values.items() if value is inspect.Parameter.empty]:
+            raise TypeError(f"{kind} needs a value for {missing[0]!r}.")
+        rounding, slot_dtype = options.get("rounding", "stochastic"), options.get("slot_dtype")
+        if rounding not in ("stochastic", "nearest"):
+            raise ValueError(f"{kind} needs rounding to be 'stochastic' or 'nearest', but got {rounding!r}.")
+        if slot_dtype is not None and jnp.dtype(slot_dtype).name not in ("bfloat16", "float32", "float64"):
+            raise ValueError(
+                f"{kind} cannot keep slots in {jnp.dtype(slot_dtype).name}. Use jnp.bfloat16 for 16 bits: in "
+                "float16 the square of a gradient below 2e-4 is zero."
+            )
+        stage = Rule(
+            name=hyper.stage_name(kind, options.get("name")),
+            made_by=kind,
+            formula=self,
+            values=tuple(values.items()),
+            write=rounding,
+            slot_dtype=slot_dtype and jnp.dtype(slot_dtype),
+        )
+        return Optimizer(stage)
+
+    def slots(self, param: jax.Array, values: Mapping[str, Any]) -> Arrays:
+        given = self.init(param, values) if self.init else {}
+        if unknown := given.keys() - self._positional[2:]:
+            raise TypeError(
+                f"The init of {self.name} gives {sorted(unknown)}, but its slots are {self._positional[2:]}."
+            )
+        slots = {}
+        for name in self._positional[2:]:
+            if (start := given.get(name, 0.0)) is not None:
+                slots[name] = (
+                    jnp.array(start, param.dtype) if jnp.ndim(start) else jnp.full(param.shape, start, param.dtype)
+                )
+        return slots
+
+    def step(self, param: jax.Array, grad: jax.Array, slots: Arrays, values: Mapping[str, Any]) -> tuple[Any, Arrays]:
+        names = self._positional[2:]
+        own = {name: _typed(values[name], param.dtype) for name in self._keywords}
+        result = self.function(param, grad, *(slots.get(name) for name in names), **own)
+        result = result if isinstance(result, tuple | list) else (result,)
+        if len(result) != 1 + len(names):
+            raise TypeError(
+                f"{self.name} must return ({', '.join(['param', *names])}), but returned {len(result)} values."
+            )
+        new = dict(zip(names, result[1:]))
+        for name, before, after in (("param", param, result[0]), *((n, slots[n], new[n]) for n in slots)):
+            if jnp.shape(after) != before.shape:
+                raise ValueError(
+                    f"{self.name} changed the shape of its {name} from {before.shape} to {jnp.shape(after)}."
+                )
+        return result[0].astype(param.dtype), {name: new[name].astype(slots[name].dtype) for name in slots}
+
+
+def _typed(value: Any, dtype: Any) -> Any:
+    return value.astype(dtype) if is_trainable(value) else value
+
+
+def rule(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    init: Callable[[jax.Array, Mapping[str, Any]], Mapping[str, Any]] | None = None,
+    span: Span | Callable[[int], Span] = "element",
+) -> Any:
+    """Turn a formula for one array into an optimizer that is sparse, composable and saved like any other.
+
+    The function is `(param, grad, *slots, *, lr, ...) -> (param, *slots)`, on arrays of at least float32.
+    Its keyword-only arguments are the hyperparameters. One named `count` is given the number of this step,
+    from 1, since the start or the last `restart`. The result is called as `my_rule(lr, **hyperparameters)`.
+
+    Args:
+        function: The formula.
+        init: `init(param, hyperparameters)` gives, by name, the slots that do not start as zeros: a number,
+            an array whose first axis is the parameter's, or None for a slot that is not needed.
+        span: What the formula must see at once: `"element"`, `"row"` or the whole `"leaf"`, which makes a
+            table's step dense. It may be a function of the leaf's number of axes. `init` tries the formula
+            and refuses one that couples more than it says.
+
+    >>> import fnopt
+    >>> @rule
+    ... def signum(param, grad, velocity, *, lr, beta=0.9):
+    ...     velocity = beta * velocity + (1 - beta) * grad
+    ...     return param - lr * jnp.sign(velocity), velocity
+    >>> opt, table = signum(0.5), jnp.zeros(3)
+    >>> opt.update(table, fnopt.Rows([1], [7.0], 3), opt.init(table))[0].tolist()
+    [0.0, -0.5, 0.0]
+    """
+    return functools.partial(rule, init=init, span=span) if function is None else Formula(function, init, span)
+
+
+def shipped(**traits: Any) -> Callable[[Callable[..., Any]], Formula]:
+    """`rule`, with the traits that only the library's own formulas declare: `idle` and `linear`."""
+    return lambda function: dataclasses.replace(rule(function), **traits)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class Rule(Stage):
+    """A formula with values for its hyperparameters."""
+
+    made_by: str
+    formula: Formula
+    values: tuple[tuple[str, Any], ...]
+    write: str
+    slot_dtype: Any
+    phase: ClassVar = "rule"
+
+    @property
+    def kind(self) -> str:
+        return self.made_by
+
+    @property
+    def rounding(self) -> str:
+        return self.write
+
+    @property
+    def is_linear(self) -> bool:
+        return self.formula.linear and hyper.is_zero(dict(self.values).get("momentum"))
+
+    def arguments(self) -> Mapping[str, Any]:
+        shown = {
+            key: value for key, value in self.values if key == "lr" or not (value is False or hyper.is_zero(value))
+        }
+        shown |= {"rounding": self.write} if self.write != "stochastic" else {}
+        return shown | ({"slot_dtype": self.slot_dtype.name} if self.slot_dtype else {})
+
+    def span(self, ndim: int) -> Span:
+        return self.formula.span(ndim) if callable(self.formula.span) else self.formula.span
+
+    def idle(self) -> Idle | str:
+        return self.formula.idle(dict(self.values)) if self.formula.idle else "its idle steps depend on each other"
+
+    def verify(self, path: str, param: jax.ShapeDtypeStruct, packed: bool) -> None:
+        super().verify(path, param, packed)
+        span = self.span(param.ndim)
+        if span == "leaf" or not param.ndim or self.formula.function.__module__.startswith("fnopt.rules"):
+            return
+        if not self._keeps_apart(span, param.shape[1:]):
+            wider = "'row' if it couples only the entries of a row, or 'leaf'" if span == "element" else "'leaf'"
+            raise ValueError(
+                f"The rule {self.kind} has span={span!r}, but on {path!r} one {span} affects another, so a step on "
+                f"a few rows would give other numbers. Declare it with @fnopt.rule(span=...): {wider}."
+            )
+
+    @functools.cached_property
+    def _keeps_apart(self) -> Callable[[Span, tuple[int, ...]], bool]:
+        def two_steps(param: jax.Array, grad: jax.Array) -> Any:
+            values = self._at(jnp.int32(1), jnp.int32(2)) | {"lr": jnp.float32(0.1)}
+            param, slots = self.formula.step(param, jnp.cos(grad), self.formula.slots(param, values), values)
+            return self.formula.step(param, grad, slots, values)
+
+        return functools.cache(functools.partial(probe.keeps_apart, two_steps))
+
+    def _at(self, step: jax.Array, count: jax.Array) -> dict[str, Any]:
+        values = {key: hyper.at_step(value, step) if key in _SCHEDULED else value for key, value in self.values}
+        return values | {"count": count.astype(float)}
+
+    def init_shared(self, scope: Scope) -> Arrays:
+        overrides = {"lr_fixed": jnp.full((), -1, jnp.float32), "lr_scale": jnp.ones((), jnp.float32)}
+        return {"count": jnp.zeros((), jnp.int32), **overrides}
+
+    def init(self, path: str, scope: Scope) -> Arrays:
+        param = scope.params[path]
+        slots = self.formula.slots(param, dict(self.values))
+        for name, slot in slots.items():
+            if slot.shape[:1] != param.shape[:1] and self.span(param.ndim) != "leaf":
+                raise ValueError(
+                    f"The slot {name!r} of {self.kind} has shape {slot.shape}, but must start with the rows of "
+                    f"{path!r}, which has shape {param.shape}. Declare span='leaf' for a slot that rows share."
+                )
+        return {name: slot.astype(self.slot_dtype or slot.dtype) for name, slot in slots.items()}
+
+    def prepare(self, shared: Arrays, now: Now) -> tuple[Any, Arrays, Arrays]:
+        count = shared["count"] + 1
+        return self._at(now.step, count) | self.info(shared, now.step), shared | {"count": count}, now.grads
+
+    def apply(self, param: jax.Array, grad: Any, slots: Arrays, context: Any) -> tuple[jax.Array, Any, Arrays]:
+        param, slots = self.formula.step(param, grad, slots, context)
+        return param, None, slots
+
+    def info(self, shared: Arrays, step: jax.Array) -> Arrays:
+        own = jnp.asarray(hyper.at_step(dict(self.values)["lr"], step), float)
+        if own.ndim:
+            raise ValueError(f"The schedule of {self.name} must return one number, but returned shape {own.shape}.")
+        fixed, scale = shared["lr_fixed"].astype(own.dtype), shared["lr_scale"].astype(own.dtype)
+        return {"lr": scale * jnp.where(fixed < 0, own, fixed)}
