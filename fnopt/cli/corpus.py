@@ -1,0 +1,139 @@
+"""Text to learn from: files as people save them, or the English that ships with Python, as word ids."""
+
+import ast
+import codecs
+import collections
+import itertools
+import re
+import sysconfig
+import unicodedata
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from fnopt.io.contents import FormatError
+from fnopt.io.files import FilePath, naming
+
+# UTF-32 comes first, because its little-endian mark starts with UTF-16's.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_CONTROL = re.compile("[\x00-\x07\x0e-\x19\x1c-\x1f]")
+_STRAY_BYTE = re.compile("[\udc80-\udcff]")
+_IDEOGRAPHS = "\u3400-\u9fff"
+# Curly apostrophes become plain ones. Soft hyphens and byte-order marks vanish.
+_PLAIN = str.maketrans({"\u2019": "'", "\u00ad": None, "\ufeff": None})
+_NOT_ENGLISH = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "lib2to3"}
+_EXAMPLE = re.compile(r"^[ \t]*>>>.*(?:\n[ \t]*\S.*)*", re.MULTILINE)
+
+
+def read_words(files: Sequence[FilePath] = ()) -> list[str]:
+    """The words of the files in order, or without files the words of `python_english`."""
+    if not files:
+        return tokenize(python_english())
+    words: list[str] = []
+    for file in files:
+        with naming("read", file):
+            text = decode(Path(file).read_bytes())
+            if not (found := tokenize(text)):
+                raise FormatError(f"it {'has no words' if text.strip() else 'is empty'}. Give a file of plain text")
+        words += found
+    return words
+
+
+def python_english() -> str:
+    """Python's language reference and the docstrings of its standard library, none of which is imported."""
+    from pydoc_data.topics import topics
+
+    root = Path(sysconfig.get_path("stdlib"))
+    folders = [folder for folder in root.iterdir() if folder.name not in _NOT_ENGLISH and folder.is_dir()]
+    sources = sorted(itertools.chain(root.glob("*.py"), *(folder.rglob("*.py") for folder in folders)))
+    sources = [source for source in sources if _NOT_ENGLISH.isdisjoint(source.relative_to(root).parts)]
+    texts = itertools.chain(topics.values(), *map(_docstrings, sources))
+    paragraphs = (part.strip() for text in texts for part in _EXAMPLE.sub("", text).split("\n\n"))
+    # A paragraph that came twice could be both trained on and held out.
+    return "\n\n".join(dict.fromkeys(filter(None, paragraphs)))
+
+
+def tokenize(text: str) -> list[str]:
+    """Runs of letters and digits in lower case. Each Chinese character is a word.
+
+    >>> tokenize("Don't panic: it's a CAFÉ_2!")
+    ["don't", 'panic', "it's", 'a', 'café', '2']
+    """
+    text = unicodedata.normalize("NFKC", text.translate(_PLAIN)).lower()
+    marks = "".join(c for c in set(text) if unicodedata.category(c).startswith("M"))  # They are not in \w.
+    letter = rf"[^\W_{_IDEOGRAPHS}]"
+    run = rf"{letter}(?:{letter}|[{marks}])*" if marks else rf"{letter}+"
+    return re.findall(rf"{run}(?:'{run})*|[{_IDEOGRAPHS}]", text)
+
+
+def vocabulary(words: Sequence[str], min_count: int = 1, max_size: int | None = None) -> list[str]:
+    """The distinct words that occur at least `min_count` times, commonest first.
+
+    >>> vocabulary("to be or not to be".split(), min_count=2)
+    ['to', 'be']
+    """
+    return [word for word, count in collections.Counter(words).most_common(max_size) if count >= min_count]
+
+
+def encode(words: Sequence[str], vocabulary: Sequence[str], unknown: int = -1) -> np.ndarray:
+    """Each word's place in the vocabulary, as int32.
+
+    >>> encode("to be or".split(), ["be", "to"]).tolist()
+    [1, 0, -1]
+    """
+    places = {word: place for place, word in enumerate(vocabulary)}
+    return np.fromiter((places.get(word, unknown) for word in words), np.int32, len(words))
+
+
+def decode(data: bytes) -> str:
+    """Text in UTF-8, UTF-16, UTF-32 or Windows-1252, with or without a byte-order mark."""
+    wide = _wide_encoding(data)
+    try:
+        text = data.decode(wide) if wide else data.decode("utf-8", "surrogateescape")
+    except UnicodeDecodeError:
+        raise FormatError(f"it starts like {str(wide).upper()} text, but is binary or cut short") from None
+    if "\0" in text or len(_CONTROL.findall(text)) > len(text) / 100 or text.startswith("%PDF-"):
+        raise FormatError("it is binary, not plain text. Unpack it, or export its text")
+    return (_repaired(text, data) if _STRAY_BYTE.search(text) else text).removeprefix("\ufeff")
+
+
+def _wide_encoding(data: bytes) -> str | None:
+    """Without a mark, UTF-16 shows in the zero bytes of its spaces, which all lie on one side."""
+    for mark, encoding in _MARKS.items():
+        if data.startswith(mark):
+            return encoding
+    units = np.frombuffer(data, "<u2", min(len(data) // 2, 1 << 12))
+    little, big = (np.isin(units, [ord(c) << shift for c in " \n\r\t"]).sum() for shift in (0, 8))
+    if max(little, big) > len(units) / 50:
+        return "utf-16-le" if little > big else "utf-16-be"
+    return None
+
+
+def _repaired(text: str, data: bytes) -> str:
+    """Text that is not valid UTF-8 is Windows-1252, wholly or in a few pasted characters."""
+    strays = len(_STRAY_BYTE.findall(text))
+    foreign = len(text) - len(text.encode("ascii", "ignore"))
+    if strays < foreign / 2:
+        return _STRAY_BYTE.sub(lambda byte: bytes([ord(byte[0]) & 0xFF]).decode("cp1252", "replace"), text)
+    if foreign > max(len(text) * 0.4, 8):
+        raise FormatError("it is binary, or text in an encoding other than Unicode and Windows-1252. Save it as UTF-8")
+    return data.removeprefix(codecs.BOM_UTF8).decode("cp1252", "replace")
+
+
+def _docstrings(source: Path) -> Iterator[str]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            pending: list[ast.AST] = [ast.parse(source.read_bytes())]
+    except (OSError, SyntaxError, ValueError):
+        return
+    for node in pending:
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
+            yield ast.get_docstring(node) or ""
+        pending += [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.stmt)]
