@@ -27,9 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATTERN",
         help="the lookup tables (default: those that IN marks)",
     )
-    parser.add_argument(
-        "--words", metavar="FILE", help="the word for each row of the table, one on each line"
-    )
+    parser.add_argument("--words", metavar="FILE", help="the word for each row of the table, one on each line")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     format, contents = source.read(args)
-    arrays, rows = as_params(contents, lambda name, array, sharding: array), {}
+    arrays, rows = as_params(contents), {}
     with progress_bar(True, "measuring", sum(array.nbytes for array in arrays.values())) as advance:
         for path, array in arrays.items():
             rows |= summary({path: array})

@@ -8,9 +8,7 @@ from fnopt.io.files import map_file, naming
 
 
 def add_arguments(parser: argparse.ArgumentParser, metavar: str) -> None:
-    parser.add_argument(
-        "source", metavar=metavar, help="a checkpoint, or a DyNet, Marian, CSLM or word vector file"
-    )
+    parser.add_argument("source", metavar=metavar, help="a checkpoint, or a DyNet, Marian, CSLM or word vector file")
     parser.add_argument("--prefix", default="", help="take only what lies under this path")
     parser.add_argument(
         "--from",

@@ -77,9 +77,7 @@ def write(file: BinaryIO, contents: Contents, advance: Advance) -> None:
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-(8 + len(text)) % ALIGNMENT)
     if len(text) > _MAX_HEADER:
-        raise FormatError(
-            f"its names and words take {len(text):,} bytes, and safetensors allows {_MAX_HEADER:,}"
-        )
+        raise FormatError(f"its names and words take {len(text):,} bytes, and safetensors allows {_MAX_HEADER:,}")
     file.write(struct.pack("<Q", len(text)) + text)
     for array in stored.values():
         file.writelines(block.view(np.uint8).data for block in blocks(array, advance))
@@ -186,9 +184,7 @@ def _read_arrays(cursor: Cursor, header: dict[str, Any]) -> dict[str, np.ndarray
             raise FormatError(f"{path!r} has the dtype {code!r:.20}, which this release does not read")
         arrays[path] = cursor.array(dtype, checked_shape(path, header[path].get("shape")), repr(path))
         if offsets[path] != [start - base, cursor.position - base]:
-            raise FormatError(
-                f"it is corrupt: the offsets of {path!r} do not fit its shape and its neighbours"
-            )
+            raise FormatError(f"it is corrupt: the offsets of {path!r} do not fit its shape and its neighbours")
     cursor.finish()
     return {path: arrays[path] for path in header}
 

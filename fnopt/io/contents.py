@@ -62,9 +62,7 @@ class Contents:
             return found
         if prefix in self.arrays:
             return self.renamed({prefix: prefix.rpartition("/")[2]}.get)
-        raise FormatError(
-            f"nothing lies under {prefix!r}. The nearest paths are {paths.nearest(prefix, self.arrays)}"
-        )
+        raise FormatError(f"nothing lies under {prefix!r}. The nearest paths are {paths.nearest(prefix, self.arrays)}")
 
     def matrices(self) -> dict[str, Any]:
         """The arrays for a format that holds only tables: those marked as tables, or else all."""
@@ -84,9 +82,7 @@ class Contents:
         if self.words is None:
             raise FormatError("the table has no words. Save it with `words`, one for each row")
         if len(matrices := self.matrices()) > 1:
-            raise FormatError(
-                f"words belong to one table, not to {paths.listing(matrices)}. Choose one with `tables`"
-            )
+            raise FormatError(f"words belong to one table, not to {paths.listing(matrices)}. Choose one with `tables`")
         [(path, table)] = matrices.items()
         if len(self.words) != len(table):
             raise FormatError(f"there are {len(self.words):,} words for the {len(table):,} rows of {path!r}")
@@ -143,8 +139,7 @@ def float32_blocks(path: str, array: Any, advance: Advance, size: int = _BLOCK) 
     """`blocks` for a format that holds only float32."""
     if not jnp.issubdtype(array.dtype, jnp.floating):
         raise FormatError(
-            f"this format holds only floating-point numbers, but {path!r} is {array.dtype}. "
-            "Cast it or leave it out"
+            f"this format holds only floating-point numbers, but {path!r} is {array.dtype}. Cast it or leave it out"
         )
     for block in blocks(array, advance, size):
         yield to_float32(block, repr(path))

@@ -16,7 +16,7 @@ MACHINES = "cslm:machines"
 MAX_DEPTH = 64
 
 _VERSION = 4
-_MAGIC = re.compile(rb"HPerf (\d+)\0")
+_MAGIC = re.compile(rb"HPerf (\d+)(?:\0|\Z)")
 _TABLE, _PARALLEL = 1, 19
 _LINEAR = {3: "linear", 4: "sigmoid", 5: "tanh", 6: "softmax", 8: "stable softmax", 9: "rectifier"}
 _CONTAINERS = {
@@ -54,9 +54,7 @@ def write(file: BinaryIO, contents: Contents, advance: Advance) -> None:
     for share_id, (path, table) in enumerate(tables.items(), start=1 if len(tables) > 1 else -1):
         if table.size >= 1 << 31:
             raise FormatError(f"a CSLM table has fewer than 2**31 values, but {path!r} has {table.size:,}")
-        file.write(
-            _header(len(table), table.shape[1], _TABLE) + struct.pack("<4i", 0, share_id, table.size, 4)
-        )
+        file.write(_header(len(table), table.shape[1], _TABLE) + struct.pack("<4i", 0, share_id, table.size, 4))
         file.writelines(block.data for block in float32_blocks(path, table, advance))
 
 
@@ -82,9 +80,7 @@ class _Reader:
         self._check_version(where)
         inputs, outputs, _, code, _, _ = self.cursor.unpack("4i2I" if self.version == 1 else "4i2Q", where)
         if code not in _KINDS:
-            raise FormatError(
-                f"{where} has type {code}, but only tables, linear layers and containers are read"
-            )
+            raise FormatError(f"{where} has type {code}, but only tables, linear layers and containers are read")
         if inputs < 0 or outputs < 0:
             raise FormatError(f"it is corrupt: {where} has the dimensions {inputs} and {outputs}")
         machine = {"path": path, "kind": _KINDS[code], "inputs": inputs, "outputs": outputs}
@@ -103,13 +99,9 @@ class _Reader:
             raise FormatError(f"it is corrupt: {where} does not start with 'HPerf'")
         version = int(magic[1])
         if not 1 <= version <= _VERSION:
-            raise FormatError(
-                f"{where} has CSLM's format version {version}, and only 1 to {_VERSION} are known"
-            )
+            raise FormatError(f"{where} has CSLM's format version {version}, and only 1 to {_VERSION} are known")
         if self.version not in (0, version):
-            raise FormatError(
-                f"it is corrupt: {where} has version {version}, in a file of version {self.version}"
-            )
+            raise FormatError(f"it is corrupt: {where} has version {version}, in a file of version {self.version}")
         self.version = version
 
     def _sharing(self, is_table: bool, where: str) -> tuple[bool, int]:
@@ -128,9 +120,7 @@ class _Reader:
         if external:
             owner = self.owners.get((is_table, share_id))
             if owner is None or (owner["inputs"], owner["outputs"]) != matrix:
-                raise FormatError(
-                    f"{where} has share id {share_id}, but no earlier one has that id and shape"
-                )
+                raise FormatError(f"{where} has share id {share_id}, but no earlier one has that id and shape")
             machine["arrays"] = owner["arrays"]
             return
         self.owners.setdefault((is_table, share_id), machine)

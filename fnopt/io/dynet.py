@@ -95,9 +95,7 @@ def check_complete(data: Data, line: text.Line) -> None:
         raise FormatError(f"it is truncated: {line.where} ends in the middle of a number")
 
 
-def _read_values(
-    data: Data, lines: Iterator[text.Line], path: str, size: int, advance: Advance
-) -> np.ndarray:
+def _read_values(data: Data, lines: Iterator[text.Line], path: str, size: int, advance: Advance) -> np.ndarray:
     if (line := next(lines, None)) is None:
         raise FormatError(f"it is truncated: a line of numbers for {path!r} is missing")
     check_complete(data, line)

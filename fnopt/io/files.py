@@ -39,8 +39,18 @@ def map_file(path: FilePath) -> Data:
 
 def release(data: Data) -> None:
     """Give back the resident pages of a map. They are read again if they are needed."""
-    if isinstance(data, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
-        data.madvise(mmap.MADV_DONTNEED)
+    _advise(data, "MADV_DONTNEED")
+
+
+def stop_reading_ahead(data: Data) -> None:
+    """Fetch only the pages that are read, since a lookup has no use for its rows' neighbours."""
+    _advise(data, "MADV_RANDOM")
+
+
+def _advise(data: Data, advice: str) -> None:
+    if isinstance(data, mmap.mmap) and hasattr(mmap, advice):
+        with contextlib.suppress(OSError):  # It is only advice, and locked memory refuses it.
+            data.madvise(getattr(mmap, advice))
 
 
 @contextlib.contextmanager

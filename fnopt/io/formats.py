@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from typing import Any, BinaryIO
 
-from fnopt.io import checkpoint, cslm, dynet, marian, npz, text, vectors
+from fnopt.io import checkpoint, cslm, dynet, dynet_trainer, marian, npz, text, vectors
 from fnopt.io.contents import Advance, Contents, FormatError
 from fnopt.io.files import Data, FilePath, replacing
 from fnopt.io.progress import progress_bar
@@ -47,6 +47,7 @@ FORMATS = {
         _of(checkpoint, "safetensors", mappable=True, holds=("words", "keys", "numbers"), metadata_prefix=""),
         _of(marian, "marian", ".bin", mappable=True, metadata_prefix=marian.SPECIAL),
         _of(dynet, "dynet", ".model", ".dynet", is_text=True),
+        _of(dynet_trainer, "dynet-trainer", is_text=True, metadata_prefix=dynet_trainer.SETTINGS),
         Format(
             "word2vec",
             vectors.recognizes_word2vec,

@@ -25,7 +25,8 @@ def is_key(leaf: Any) -> bool:
 
 
 def key_impl(keys: jax.Array) -> str:
-    return str(jax.random.key_impl(keys))
+    """The name of the keys' generator. For one that JAX did not define, only the `repr` has it."""
+    return repr(jax.random.key_impl(keys)).removeprefix("PRNGSpec(").strip("')")
 
 
 def is_number(leaf: Any) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 
 from fnopt.io import formats, leaves, matching, placing
 from fnopt.io.contents import Contents, FormatError
-from fnopt.io.files import FilePath, map_file, naming, release
+from fnopt.io.files import Data, FilePath, map_file, naming, release, stop_reading_ahead
 from fnopt.io.progress import progress_bar
 from fnopt.params import paths
 from fnopt.params.packed import close_packed
@@ -46,9 +46,7 @@ def load(
         FormatError: The file is damaged, or does not match `like`.
     """
     with naming("load", path):
-        data = map_file(path)
-        source, contents = formats.read(data, format, progress)
-        _check_mappable(mmap, source)
+        data, source, contents = _read(path, format, mmap, progress)
         contents = contents.under(prefix)
         total = sum(array.nbytes for array in contents.arrays.values())
         with progress_bar(progress, "loading", total) as advance:
@@ -68,9 +66,7 @@ def load(
 def load_vectors(path: FilePath, mmap: bool = False, *, format: str | None = None) -> tuple[list[str], Any]:
     """Read the words and their table from word2vec or GloVe text, or from a checkpoint saved with `words`."""
     with naming("load", path):
-        source, contents = formats.read(map_file(path), format)
-        _check_mappable(mmap, source)
-        words, table = contents.word_table()
+        words, table = _read(path, format, mmap)[2].word_table()
         return words, placing.mapped("table", table, None) if mmap else placing.copied(table, None)
 
 
@@ -99,11 +95,12 @@ def describe(path: FilePath, *, format: str | None = None) -> Description:
     """Read a file's format, shapes, tables, words and metadata."""
     with naming("load", path):
         source, found = formats.read(map_file(path), format)
-    shapes = {name: x.shape[:-1] if name in found.key_impls else x.shape for name, x in found.arrays.items()}
+    order, arrays = list(found.arrays), as_params(found)
+    shapes = {name: arrays[name].shape for name in order}
     return Description(source.name, shapes, found.tables, found.words, found.metadata, found.numbers)
 
 
-def as_params(contents: Contents, place: Place) -> Params:
+def as_params(contents: Contents, place: Place = lambda name, array, sharding: array) -> Params:
     """Move the arrays out of `contents`, one at a time so that only one is ever held twice."""
     arrays = {name: place(name, contents.arrays.pop(name), None) for name in list(contents.arrays)}
     for name, impl in contents.key_impls.items():
@@ -112,11 +109,16 @@ def as_params(contents: Contents, place: Place) -> Params:
     return Params(arrays)
 
 
-def _check_mappable(mmap: bool, source: formats.Format) -> None:
+def _read(
+    path: FilePath, format: str | None, mmap: bool, progress: bool = False
+) -> tuple[Data, formats.Format, Contents]:
+    data = map_file(path)
+    if mmap:
+        stop_reading_ahead(data)
+    source, contents = formats.read(data, format, progress)
     if mmap and not source.mappable:
-        raise FormatError(
-            f"{source.name} files cannot be mapped. Convert it to safetensors, or drop mmap=True"
-        )
+        raise FormatError(f"{source.name} files cannot be mapped. Convert it to safetensors, or drop mmap=True")
+    return data, source, contents
 
 
 def _restored(like: PyTree, contents: Contents, place: Place, nameless: bool) -> PyTree:

@@ -37,17 +37,13 @@ def read(data: Data, advance: Advance) -> Contents:
         raise FormatError(f"it has Marian's format version {version}, and only version {_VERSION} is known")
     items = list(struct.iter_unpack("<4Q", cursor.take(32 * count, f"a header of {count:,} items")))
     names = [_read_name(cursor, length) for length, *_ in items]
-    shapes = [
-        cursor.array("<i4", (rank,), f"the shape of {name!r}") for name, (_, _, rank, _) in zip(names, items)
-    ]
+    shapes = [cursor.array("<i4", (rank,), f"the shape of {name!r}") for name, (_, _, rank, _) in zip(names, items)]
     cursor.skip(cursor.unpack("Q", "the header")[0], "the header's padding")
     contents = Contents({})
     for name, shape, (_, code, _, stored_bytes) in zip(names, shapes, items):
         array = cursor.array(_dtype(name, code), checked_shape(name, shape.tolist()), repr(name))
         if stored_bytes < array.nbytes:
-            raise FormatError(
-                f"it is corrupt: {name!r} needs {array.nbytes:,} bytes and has {stored_bytes:,}"
-            )
+            raise FormatError(f"it is corrupt: {name!r} needs {array.nbytes:,} bytes and has {stored_bytes:,}")
         cursor.skip(stored_bytes - array.nbytes, f"the padding of {name!r}")
         contents.add(name, array)
     cursor.finish()

@@ -35,14 +35,10 @@ def described(packed: Any) -> Any:
 def fitted(contents: Contents, expected: dict[str, Any]) -> dict[str, np.ndarray]:
     """The stored array for each expected leaf, in its dtype. Every mismatch is reported at once."""
     # A step count often starts as a Python number and is an array after the first step.
-    stored = {
-        path: np.asarray(x) for path, x in contents.numbers.items() if paths.is_array(expected.get(path))
-    }
+    stored = {path: np.asarray(x) for path, x in contents.numbers.items() if paths.is_array(expected.get(path))}
     stored |= contents.arrays
     faults = {
-        "missing from the file": [
-            repr(p) for p, x in expected.items() if paths.is_array(x) and p not in stored
-        ],
+        "missing from the file": [repr(p) for p, x in expected.items() if paths.is_array(x) and p not in stored],
         "extra in the file": [repr(path) for path in stored if path not in expected],
         "misshapen": [],
         "of a dtype that does not convert exactly": [],
@@ -51,7 +47,7 @@ def fitted(contents: Contents, expected: dict[str, Any]) -> dict[str, np.ndarray
     for path in (path for path in expected if path in stored):
         array, like, impl = stored[path], expected[path], contents.key_impls.get(path)
         shape = () if leaves.is_number(like) else _stored_form(like).shape
-        if array.shape != shape and (impl is not None) == _wants_key(like):
+        if array.shape != shape and impl == _impl_name(like):
             faults["misshapen"].append(f"{path!r} is {array.shape} in the file and {shape} in `like`")
         elif (converted := _converted(array, impl, like, from_number=path not in contents.arrays)) is None:
             found = f"key<{impl}>" if impl else array.dtype
@@ -62,9 +58,7 @@ def fitted(contents: Contents, expected: dict[str, Any]) -> dict[str, np.ndarray
         else:
             arrays[path] = converted
     if any(faults.values()):
-        raise FormatError(
-            "it does not match `like`. " + ". ".join(_sentence(*x) for x in faults.items() if x[1])
-        )
+        raise FormatError("it does not match `like`. " + ". ".join(_sentence(*x) for x in faults.items() if x[1]))
     return arrays
 
 
@@ -87,8 +81,7 @@ def _stored_form(like: Any) -> Any:
 def _converted(array: np.ndarray, impl: str | None, like: Any, from_number: bool) -> np.ndarray | None:
     """The array in `like`'s dtype, or `None` if that would change a value."""
     if impl is not None or _wants_key(like):
-        fits = _wants_key(like) and array.dtype == np.uint32 and impl == _impl_name(like.dtype)
-        return array if fits else None
+        return array if array.dtype == np.uint32 and impl == _impl_name(like) else None
     if leaves.is_number(like) or array.dtype == like.dtype:
         return array
     if from_number and array.dtype == np.float64 and jnp.issubdtype(like.dtype, jnp.floating):
@@ -105,6 +98,8 @@ def _converted(array: np.ndarray, impl: str | None, like: Any, from_number: bool
         return converted if (same | ((converted != converted) & (array != array))).all() else None
 
 
-def _impl_name(dtype: Any) -> str:
-    words = _stored_form(jax.ShapeDtypeStruct((), dtype))
-    return leaves.key_impl(jax.random.wrap_key_data(jnp.zeros(words.shape, words.dtype), dtype=dtype))
+def _impl_name(like: Any) -> str | None:
+    if not _wants_key(like):
+        return None
+    words = _stored_form(jax.ShapeDtypeStruct((), like.dtype))
+    return leaves.key_impl(jax.random.wrap_key_data(jnp.zeros(words.shape, words.dtype), dtype=like.dtype))

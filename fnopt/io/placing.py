@@ -17,11 +17,7 @@ def sharding_of(like: Any) -> Sharding | None:
     sharding = getattr(like, "sharding", None)
     if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, AbstractMesh):
         mesh = jax.sharding.get_mesh()  # `eval_shape` gives the axes, and the context has the devices.
-        return (
-            NamedSharding(mesh, sharding.spec)
-            if not mesh.empty and mesh.shape == sharding.mesh.shape
-            else None
-        )
+        return NamedSharding(mesh, sharding.spec) if not mesh.empty and mesh.shape == sharding.mesh.shape else None
     return sharding
 
 
@@ -37,7 +33,7 @@ def copied(array: np.ndarray, sharding: Sharding | None) -> Any:
     placed = _put(array, sharding)
     on_cpu = next(iter(placed.devices())).platform == "cpu"
     if on_cpu and (sharding is not None or placed.unsafe_buffer_pointer() == array.ctypes.data):
-        placed = jax.device_put(placed, may_alias=False)  # The first call only borrowed NumPy's memory.
+        placed = jax.device_put(placed, sharding, may_alias=False)  # The first call only borrowed NumPy's memory.
     return placed.block_until_ready()
 
 

@@ -16,7 +16,5 @@ def progress_bar(enabled: bool, label: str, total_bytes: int) -> Iterator[Advanc
         return
     from tqdm import tqdm
 
-    with tqdm(
-        desc=label, total=total_bytes, unit="B", unit_scale=True, delay=DELAY_SECONDS, leave=False
-    ) as bar:
+    with tqdm(desc=label, total=total_bytes, unit="B", unit_scale=True, delay=DELAY_SECONDS, leave=False) as bar:
         yield bar.update

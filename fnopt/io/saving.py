@@ -49,16 +49,14 @@ def save(
     [1.0, 1.0]
     """
     if not isinstance(path, str) and not hasattr(path, "__fspath__"):
-        raise TypeError(
-            f"save takes the file's name and then the tree, but got a {type(path).__name__} first."
-        )
+        raise TypeError(f"save takes the file's name and then the tree, but got a {type(path).__name__} first.")
     with naming("save", path):
         target = formats.for_saving(path, format)
         if target.only_tables and "words" in target.holds and words is None and _is_word_mapping(tree):
             words, tree = list(tree), {vectors.PATH: _stacked(tree)}
         contents = contents_of(tree, tables)
         if target.name == "dynet":
-            contents.arrays = {name: contents.arrays[name] for name in dynet_order(tree, contents.arrays)}
+            contents = in_dynet_order(tree, contents)
         contents = dataclasses.replace(contents, metadata=_checked_metadata(metadata or {}, target))
         if words is not None:
             contents = with_words(contents, words, target)
@@ -87,11 +85,11 @@ def contents_of(tree: PyTree, tables: Pattern | None) -> Contents:
     return contents
 
 
-def dynet_order(tree: PyTree, names: Iterable[str]) -> list[str]:
+def in_dynet_order(tree: PyTree, contents: Contents) -> Contents:
     """DyNet loads by position. A flat dict keeps its own order, and in other trees `_2` precedes `_10`."""
-    if isinstance(tree, dict) and set(tree) == set(names):
-        return list(tree)
-    return dynet.creation_order(names)
+    is_flat = isinstance(tree, dict) and set(tree) == set(contents.arrays)
+    order = tree if is_flat else dynet.creation_order(contents.arrays)
+    return dataclasses.replace(contents, arrays={path: contents.arrays[path] for path in order})
 
 
 def with_words(contents: Contents, words: Iterable[str], target: formats.Format) -> Contents:

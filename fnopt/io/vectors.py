@@ -14,7 +14,8 @@ from fnopt.io.files import Data
 PATH = "embedding"
 
 _HEADER = re.compile(rb"(\d{1,18})[ \t]+(\d{1,18})")
-_FRACTION = re.compile(r"[-+]?\d*\.\d+(e[-+]?\d+)?")
+_FRACTION = re.compile(rb"[-+]?\d*\.\d+(e[-+]?\d+)?\s")
+_DIGIT = re.compile(rb"\d")
 
 
 def recognizes_word2vec(head: bytes) -> bool:
@@ -22,7 +23,8 @@ def recognizes_word2vec(head: bytes) -> bool:
 
 
 def recognizes_glove(head: bytes) -> bool:
-    return b"\0" not in head and any(map(text.is_number, head.split()[1:]))
+    """A word and numbers. A plain matrix is not taken for it, since its first column would be lost."""
+    return b"\0" not in head and not _FRACTION.match(head) and any(map(text.is_number, head.split()[1:]))
 
 
 def read_word2vec(data: Data, advance: Advance) -> Contents:
@@ -40,22 +42,17 @@ def read_word2vec(data: Data, advance: Advance) -> Contents:
         raise FormatError("it is in word2vec's binary format. Write it as text, with `-binary 0` or gensim")
     contents = _read_rows(lines, width, advance)
     if (found := len(contents.arrays[PATH])) != rows:
-        raise FormatError(
-            f"it is truncated or corrupt: {first.where} claims {rows:,} rows, and {found:,} follow"
-        )
+        raise FormatError(f"it is truncated or corrupt: {first.where} claims {rows:,} rows, and {found:,} follow")
     return contents
 
 
 def read_glove(data: Data, advance: Advance) -> Contents:
     first = next(text.lines(data), None)
     fields = bytes(first.text).split() if first else []
-    width = len(list(itertools.dropwhile(lambda field: not text.is_number(field), fields[1:])))
+    width = len(list(itertools.dropwhile(lambda field: not _looks_numeric(field), fields[1:])))
     if not width:
         raise FormatError("it does not start with a word and its numbers")
-    contents = _read_rows(text.lines(data), width, advance)
-    if all(_FRACTION.fullmatch(word) for word in contents.words or ()):
-        raise FormatError("it has numbers but no words. Read a plain matrix with numpy.loadtxt")
-    return contents
+    return _read_rows(text.lines(data), width, advance)
 
 
 def write_word2vec(file: BinaryIO, contents: Contents, advance: Advance) -> None:
@@ -73,6 +70,10 @@ def write_glove(file: BinaryIO, contents: Contents, advance: Advance) -> None:
     file.writelines(b" ".join([name, *row]) + b"\n" for row, name in zip(rows, names))
 
 
+def _looks_numeric(field: bytes) -> bool:
+    return bool(_DIGIT.search(field)) or text.is_number(field)
+
+
 def _encoded_word(word: str) -> bytes:
     if not word or word.startswith("\ufeff"):
         raise FormatError(f"this format cannot hold the word {word!r}. Rename it")
@@ -85,7 +86,7 @@ def _read_rows(lines: Iterable[text.Line], width: int, advance: Advance) -> Cont
         fields = bytes(line.text).split()
         word = fields[:-width]
         # A few words in the published GloVe files have spaces. A surplus number is a mistake.
-        if not word or any(map(text.is_number, word[1:])):
+        if not word or any(map(_looks_numeric, word[1:])):
             raise FormatError(
                 f"{line.where} should have a word and {width:,} numbers, but has {len(fields):,} fields: "
                 f"{text.shown(line.text)}"
