@@ -21,9 +21,7 @@ def ours(arrays):
 
 def operation(case):
     args = {k: getattr(ops, v) if k == "nonlin" else v for k, v in case["args"].items()}
-    return (
-        args["nonlin"] if case["op"] in ("nonlin", "nonlin0") else partial(getattr(ops, case["op"]), **args)
-    )
+    return args["nonlin"] if case["op"] in ("nonlin", "nonlin0") else partial(getattr(ops, case["op"]), **args)
 
 
 @pytest.mark.parametrize("case", RECORDED["cases"], ids=lambda case: case["name"])

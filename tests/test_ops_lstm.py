@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.test_util import check_grads
 
 import fnopt
 from fnopt import ops
@@ -50,13 +51,25 @@ def test_it_maps_over_an_ensemble_and_has_forward_derivatives():
     np.testing.assert_allclose(slopes[1, :, 2], difference / 2e-6, atol=1e-5)
 
 
+def test_two_orders_of_derivative_are_right_also_for_a_nonlinearitys_own_parameter():
+    def run(weights, slope):
+        return ops.lstm(weights, XS, [5, 2, 0, 1], cell_input_nonlin=lambda x: slope * x, reverse=True)
+
+    with jax.enable_x64():
+        check_grads(jax.jit(run), (FORWARD, 0.5), order=2, modes=["rev"], eps=1e-6)
+
+
 @pytest.mark.parametrize("manual", [False, True], ids=["explicit", "shard_map"])
 def test_the_batch_may_be_sharded(manual):
     spec = jax.P(None, "batch")
     with jax.set_mesh(jax.make_mesh((2,), ("batch",))):
         run = jax.shard_map(ops.lstm, in_specs=(jax.P(), spec), out_specs=spec) if manual else ops.lstm
-        outs = np.asarray(jax.jit(run)(FORWARD, jax.device_put(XS, spec)))
-    np.testing.assert_allclose(outs[:, 3], reference(FORWARD, XS[:, 3]), atol=1e-5)
+        grads = jax.jit(jax.grad(lambda w, xs: run(w, xs).sum()))(FORWARD, jax.device_put(XS, spec))
+    totals = [
+        sum(reference(FORWARD | {"WGF": FORWARD["WGF"] + shift}, xs).sum() for xs in XS.swapaxes(0, 1))
+        for shift in (-1e-6, 1e-6)
+    ]
+    np.testing.assert_allclose(np.sum(np.asarray(grads["WGF"])), np.diff(totals) / 2e-6, atol=1e-5)
 
 
 def test_add_lstm_declares_weights_that_lstm_takes():

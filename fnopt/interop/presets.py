@@ -1,22 +1,27 @@
 """The trainers of other toolkits, built from fnopt's rules and stages."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Unpack
 
+import jax
 import jax.numpy as jnp
 
+from fnopt.ops.basic import clip_bound
+from fnopt.optim import hyper
 from fnopt.optim.combinators import chain, exact, skip_nonfinite
 from fnopt.optim.optimizer import Optimizer
+from fnopt.optim.stage import Idle
 from fnopt.rules import constraints
 from fnopt.rules.adagrad import adagrad
 from fnopt.rules.adam import adam, amsgrad
 from fnopt.rules.average import average as moving_average
 from fnopt.rules.clipping import clip_by_global_norm
 from fnopt.rules.rmsprop import adadelta, rmsprop
+from fnopt.rules.rule import Options, shipped
 from fnopt.rules.schedules import cyclical
-from fnopt.rules.sgd import exponentiated_gradient, sgd
+from fnopt.rules.sgd import checked_momentum, exponentiated_gradient, sgd, velocity_slot, with_momentum
 
-__all__ = ["dynet"]
+__all__ = ["clstm", "cslm", "dynet"]
 
 _CYCLE = {"learning_rate_min": 0.01, "learning_rate_max": 0.1, "step_size": 2000, "gamma": 1.0}
 _ADAM = {"learning_rate": 0.001, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8}
@@ -96,9 +101,7 @@ def dynet(
         raise ValueError(f"DyNet has no trainer {trainer!r}. It has {', '.join(_DYNET)}.")
     defaults, build = _DYNET[trainer]
     if unknown := sorted(hyperparameters.keys() - defaults.keys()):
-        raise TypeError(
-            f"DyNet's {trainer} has no hyperparameter {unknown[0]!r}. It has {', '.join(defaults)}."
-        )
+        raise TypeError(f"DyNet's {trainer} has no hyperparameter {unknown[0]!r}. It has {', '.join(defaults)}.")
     rule = build(defaults | hyperparameters)
     stages = [rule if sparse else exact(rule)]
     if average is not None:
@@ -118,3 +121,55 @@ def _dynet_average(average: Any) -> Optimizer:
             f"'every': ...}} or a stage from fnopt.average, but got {average!r}."
         )
     return moving_average(average.get("beta"), average.get("every", 1))
+
+
+@shipped(init=velocity_slot)
+def _clstm(param: jax.Array, grad: jax.Array, velocity: Any, *, lr: Any, momentum: Any, clip: Any) -> Any:
+    step, _ = with_momentum(grad, velocity, momentum, nesterov=False)
+    if clip is not None:
+        step = jnp.clip(step, -clip_bound(clip), clip_bound(clip))
+    return param - lr * step, step
+
+
+def clstm(
+    lr: hyper.Rate, momentum: hyper.Scalar = 0.9, clip: hyper.Scalar | None = 100.0, **options: Unpack[Options]
+) -> Optimizer:
+    """CLSTM's update, which clips the velocity and not the fresh gradient.
+
+        velocity = clip(momentum * velocity + grad, -clip, clip)
+        param = param - lr * velocity
+
+    A `clip` of None, or as in CLSTM of 1e6 or more, clips nothing. CLSTM's rates are for a loss that is
+    summed over time and batch.
+
+    >>> opt, w = clstm(1.0, momentum=0.5, clip=2.5), jnp.zeros(1)
+    >>> w, state = opt.update(w, jnp.full(1, 2.0), opt.init(w))
+    >>> opt.update(w, jnp.full(1, 2.0), state)[0].tolist()
+    [-4.5]
+    """
+    clip = None if clip is None else hyper.positive("clstm", "clip", clip)
+    return _clstm.build("clstm", lr, {"momentum": checked_momentum("clstm", momentum), "clip": clip}, **options)
+
+
+@shipped(idle=lambda values: Idle(), linear=True)
+def _cslm(param: jax.Array, grad: jax.Array, *, lr: Any, batch_size: int, lr_coeff: Any) -> jax.Array:
+    return param - lr_coeff * lr / batch_size**0.5 * grad
+
+
+def cslm(lr: hyper.Rate, batch_size: int, lr_coeff: hyper.Scalar = 1.0, **options: Unpack[Options]) -> Optimizer:
+    """CSLM's update of a lookup table, for a loss that is summed over the batch.
+
+        param = param - lr_coeff * lr / sqrt(batch_size) * grad
+
+    `batch_size` is the configured size, also when a batch is shorter. `info` and `set_lr` speak of `lr`
+    before it is scaled. For a coefficient per slot, give `lookup` a `grad_scale`.
+
+    >>> opt, w = cslm(1.0, batch_size=4, lr_coeff=0.5), jnp.zeros(1)
+    >>> opt.update(w, jnp.ones(1), opt.init(w))[0].tolist()
+    [-0.25]
+    """
+    values = {
+        "batch_size": hyper.count("cslm", "batch_size", batch_size),
+        "lr_coeff": hyper.number("cslm", "lr_coeff", lr_coeff, low=0),
+    }
+    return _cslm.build("cslm", lr, values, **options)

@@ -10,8 +10,6 @@ from jax.typing import ArrayLike
 from fnopt.ops import checks
 from fnopt.ops.checks import Nonlin
 
-NO_CLIP = 1e6  # CLSTM takes a limit of this or more to mean no clipping.
-
 
 def identity(x: ArrayLike) -> jax.Array:
     """`x` itself."""
@@ -149,8 +147,13 @@ def clip_gradient(x: Any, limit: ArrayLike) -> Any:
     """
     if jnp.ndim(limit) or not (isinstance(limit, Tracer) or float(limit) > 0):  # pyright: ignore[reportArgumentType]
         raise ValueError(f"clip_gradient: the limit must be one positive number, but got {limit}.")
-    bound = jnp.where(jnp.less(limit, NO_CLIP), limit, jnp.inf)
+    bound = clip_bound(limit)
     return jax.tree.map(lambda leaf: _clip_cotangent(leaf, bound), x)
+
+
+def clip_bound(limit: ArrayLike) -> jax.Array:
+    """What CLSTM clips at: it takes a limit of 1e6 or more to mean no clipping."""
+    return jnp.where(jnp.less(limit, 1e6), limit, jnp.inf)
 
 
 @jax.custom_vjp

@@ -20,9 +20,7 @@ def weight(op: str, name: str, w: jax.Array, x: jax.Array, recurrent: bool = Fal
         advice = f"It needs shape {(w.shape[0], columns)}, with columns for {parts}."
         if w.shape[1] == columns - 1:
             advice += " Did you forget the bias column?"
-    raise ValueError(
-        f"{op}: {name} has shape {w.shape}, which does not fit an input of shape {x.shape}. {advice}"
-    )
+    raise ValueError(f"{op}: {name} has shape {w.shape}, which does not fit an input of shape {x.shape}. {advice}")
 
 
 def same_shape(op: str, **arrays: jax.Array) -> None:
@@ -31,8 +29,7 @@ def same_shape(op: str, **arrays: jax.Array) -> None:
     for name, array in others:
         if array.shape != model.shape:
             raise ValueError(
-                f"{op}: {first} has shape {model.shape} and {name} has shape {array.shape}. "
-                "They must be equal."
+                f"{op}: {first} has shape {model.shape} and {name} has shape {array.shape}. They must be equal."
             )
 
 

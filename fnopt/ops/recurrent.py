@@ -54,21 +54,16 @@ def lstm(
     w = _joined_weights(weights, xs)
     real = None if lengths is None else _real_steps(lengths, xs)
 
+    def cell(z: jax.Array, state: jax.Array) -> tuple[jax.Array, jax.Array]:
+        gi, gf, go, ci = jnp.split(z, 4, axis=-1)
+        state = statemem(cell_input_nonlin(ci), sigmoid(gi), state[None], 0, sigmoid(gf))
+        return nonlingate(state, sigmoid(go), cell_output_nonlin), state
+
     # The input's share of every gate is one large product, outside the loop.
     w_input, w_output = jnp.split(w, [1 + xs.shape[-1]], axis=1)
     from_inputs = lin1(w_input, _masked(real, xs))
-    w_output = w_output.T
-
-    def step(carry: tuple[jax.Array, jax.Array], inputs: Any) -> tuple[Any, jax.Array]:
-        (out, state), (from_input, is_real) = carry, inputs
-        gi, gf, go, ci = jnp.split(from_input + out @ w_output, 4, axis=-1)
-        state = statemem(cell_input_nonlin(ci), sigmoid(gi), state[None], 0, sigmoid(gf))
-        out = _masked(is_real, nonlingate(state, sigmoid(go), cell_output_nonlin))
-        return (out, _masked(is_real, state)), out
-
-    # Derived from the inputs, so that it is sharded as they are, also inside `shard_map`.
-    zeros = jnp.zeros_like(from_inputs.sum(axis=0)[:, : len(w_output)])
-    return jax.lax.scan(step, (zeros, zeros), (from_inputs, real), reverse=reverse)[1]
+    closed, constants = jax.closure_convert(cell, *_zeros(from_inputs))
+    return _recurrence(closed, reverse, from_inputs, w_output.T, real, constants)
 
 
 def bilstm(
@@ -84,9 +79,7 @@ def bilstm(
     )
 
 
-def add_lstm(
-    collection: Collection, name: str, n_in: int, hidden: int, init: Any = None, dtype: Any = None
-) -> str:
+def add_lstm(collection: Collection, name: str, n_in: int, hidden: int, init: Any = None, dtype: Any = None) -> str:
     """Declare an LSTM's four weights in a new sub-collection, and return its path for `Params.sub`.
 
     `init` and `dtype` are those of `Collection.add`.
@@ -99,11 +92,43 @@ def add_lstm(
     return cell.path
 
 
+def _zeros(from_inputs: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Zeros for one step's gates and for its state, sharded as the inputs are, also inside `shard_map`."""
+    gates = jnp.zeros_like(from_inputs.sum(axis=0))
+    return gates, gates[:, : gates.shape[1] // 4]
+
+
+def _scan(cell: Any, reverse: bool, from_inputs: jax.Array, w: jax.Array, real: Any, constants: Any) -> Any:
+    def step(carry: tuple[jax.Array, jax.Array], inputs: Any) -> tuple[Any, jax.Array]:
+        (out, state), (from_input, is_real) = carry, inputs
+        # Recomputing the gates on the way back is quicker than storing them and their slopes.
+        out, state = jax.checkpoint(cell, prevent_cse=False)(from_input + out @ w, state, *constants)
+        out, state = _masked(is_real, out), _masked(is_real, state)
+        return (out, state), out
+
+    zeros = _zeros(from_inputs)[1]
+    return jax.lax.scan(step, (zeros, zeros), (from_inputs, real), reverse=reverse)[1]
+
+
+_recurrence = jax.custom_jvp(_scan, nondiff_argnums=(0, 1))
+
+
+@_recurrence.defjvp
+def _recurrence_jvp(cell: Any, reverse: bool, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """A change of `w` acts as a change of the inputs' share.
+
+    Saying so makes its gradient one large product, where `scan` would add up a small one at every step.
+    """
+    (from_inputs, w, real, constants), (d_from_inputs, d_w, _, d_constants) = primals, tangents
+    outs, linear = jax.linearize(lambda z, c: _scan(cell, reverse, z, w, real, c), from_inputs, constants)
+    start = jnp.zeros_like(outs[:1])
+    previous = jnp.concatenate([outs[1:], start] if reverse else [start, outs[:-1]])
+    return outs, linear(d_from_inputs + previous @ d_w, d_constants)
+
+
 def _joined_weights(weights: Any, xs: jax.Array) -> jax.Array:
     if paths.is_array(weights) or isinstance(weights, str | list | tuple):
-        raise TypeError(
-            f"lstm: weights must map {paths.listing(_NAMES)} to arrays, not be a {type(weights)}."
-        )
+        raise TypeError(f"lstm: weights must map {paths.listing(_NAMES)} to arrays, not be a {type(weights)}.")
     if missing := [name for name in _NAMES if name not in weights]:
         raise ValueError(
             f"lstm: the weights lack {paths.listing(missing)}; they hold {paths.listing(weights)}. "
