@@ -71,8 +71,10 @@ def _reduce_on_host(array: np.ndarray, scale: float) -> tuple[Any, ...]:
 @jax.jit
 def _reduce_on_device(leaf: Any, scale: float) -> tuple[Any, ...]:
     values = real_entries(leaf)
-    if paths.is_sparse(leaf) and values.size < math.prod(leaf.shape):
-        values = jnp.append(values, 0)  # The rows that are not listed hold zeros.
+    if paths.is_sparse(leaf):
+        # The range includes zero only if some row is not listed, which a short list guarantees.
+        short = values.size < math.prod(leaf.shape)
+        values = jnp.append(values, 0) if short else real_entries(leaf.to_dense())
     terms = _terms(values, scale, jnp)
     if 1 < math.prod(values.shape[1:]) <= 1 << 16:
         # XLA stores the operand of each plain reduction, but fuses a joint one. That sums naively,

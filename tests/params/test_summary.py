@@ -9,6 +9,7 @@ import pytest
 
 from fnopt import global_norm, pack, size, summary
 from fnopt.params import statistics
+from fnopt.sparse.rows import Rows
 
 
 def test_size_counts_values_but_not_padding_or_frozen_paths():
@@ -43,6 +44,15 @@ def test_statistics_match_float64(convert, shape, scale):
     np.testing.assert_allclose([facts.norm, facts.rms, facts.min, facts.max], expected, rtol=1e-5)
     assert (facts.shape, facts.dtype, facts.bytes) == (shape, "float32", values.nbytes)
     assert (facts.nonfinite, facts.note) == (2, "2 not finite")
+
+
+@pytest.mark.parametrize("num_rows", [2, 1000])
+def test_rows_are_measured_as_the_dense_gradient(num_rows):
+    rows = Rows([1, 0, 1, -1], [[3.0], [3.0], [1.0], [np.nan]], num_rows)
+    facts = summary({"table": rows})["table"]
+    assert (facts.shape, facts.bytes, facts.note) == ((num_rows, 1), 32, "rows")
+    assert (facts.norm, facts.min, facts.max) == (5, 3 if num_rows == 2 else 0, 4)
+    assert (size(rows), global_norm(rows)) == (num_rows, 5)
 
 
 def test_arrays_without_readable_values_keep_their_shapes():
