@@ -8,10 +8,11 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
-from fnopt.cli import convert, show
+from fnopt.cli import convert, demo, show
 
 # The first line of a module's docstring is its help.
 COMMANDS: dict[str, ModuleType] = {
+    "demo": demo,
     "show": show,
     "convert": convert,
 }

@@ -1,13 +1,12 @@
 """Text to learn from: files as people save them, or the English that ships with Python, as word ids."""
 
-import ast
 import codecs
 import collections
+import inspect
 import itertools
 import re
 import sysconfig
 import unicodedata
-import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -29,6 +28,7 @@ _IDEOGRAPHS = "\u3400-\u9fff"
 # Curly apostrophes become plain ones. Soft hyphens and byte-order marks vanish.
 _PLAIN = str.maketrans({"\u2019": "'", "\u00ad": None, "\ufeff": None})
 _NOT_ENGLISH = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "lib2to3"}
+_TRIPLE_QUOTED = re.compile(r"(\"\"\"|''')(.*?)\1", re.DOTALL)
 _EXAMPLE = re.compile(r"^[ \t]*>>>.*(?:\n[ \t]*\S.*)*", re.MULTILINE)
 
 
@@ -128,12 +128,9 @@ def _repaired(text: str, data: bytes) -> str:
 
 
 def _docstrings(source: Path) -> Iterator[str]:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            pending: list[ast.AST] = [ast.parse(source.read_bytes())]
-    except (OSError, SyntaxError, ValueError):
-        return
-    for node in pending:
-        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
-            yield ast.get_docstring(node) or ""
-        pending += [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.stmt)]
+    """The triple-quoted strings that open a file or follow a colon. Parsing would take ten times as long."""
+    code = source.read_text("utf-8", "replace")
+    for number, string in enumerate(_TRIPLE_QUOTED.finditer(code)):
+        before = code[max(string.start() - 80, 0) : string.start()].removesuffix("r")
+        if before.rstrip().endswith(":") or (number == 0 and before[-1:] in ("", "\n")):
+            yield inspect.cleandoc(re.sub(r"\\\w", " ", string[2]))
