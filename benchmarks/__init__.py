@@ -1,0 +1,1 @@
+"""fnopt's step beside its peers'. Run `python -m benchmarks --help` from the repository's root."""

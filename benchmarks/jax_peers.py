@@ -1,0 +1,117 @@
+"""fnopt and Optax, each as one jitted step that updates its arguments in place."""
+
+import functools
+import importlib.metadata
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import fnopt
+from benchmarks import jax_losses
+from benchmarks.peers import AVERAGE, CLIP, DECAY, EPS, RATE, Run
+
+
+def shared_rule(library, rule, problem):
+    """The rules that both libraries spell alike."""
+    if rule == "sgd":
+        return library.sgd(problem.sgd_rate)
+    if rule == "adagrad":
+        return library.adagrad(RATE, initial_accumulator_value=0.0, eps=EPS**2)
+    if rule == "adam":
+        return library.adam(RATE, eps=EPS)
+    return library.adamw(RATE, eps=EPS, weight_decay=DECAY)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def repeated(block, rows):
+    """Built on the device, so that no second copy of a table counts towards peak memory."""
+    return block.at[jnp.arange(rows) % len(block)].get(mode="promise_in_bounds")
+
+
+def size_in_bytes(tree):
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
+
+
+class JaxRun(Run):
+    def __init__(self, problem, rule, device):
+        self.problem, self.params = problem, {}
+        for path, (rows, *_) in problem.shapes().items():
+            block = jax.device_put(problem.block(path))
+            self.params[path] = block if rows == len(block) else repeated(block, rows)
+        self.opt, self.jitted = self.build(rule, functools.partial(getattr(jax_losses, problem.kind), problem))
+        self.state = self.opt.init(self.params)
+        batch = self.prepare(problem.batch(0))
+        self.wait()
+        began = time.perf_counter()
+        self.compiled = self.jitted.lower(self.params, self.state, *batch).compile()
+        self.compile_seconds = time.perf_counter() - began
+
+    def build(self, rule, loss_fn):
+        raise NotImplementedError
+
+    def prepare(self, batch):
+        return jax.block_until_ready(jax.device_put(batch))
+
+    def step(self, *batch):
+        self.params, self.state, self.loss = self.jitted(self.params, self.state, *batch)
+
+    def wait(self):
+        jax.block_until_ready((self.params, self.state))
+
+    def rows(self, probe):
+        return {path: np.asarray(self.params[path])[rows] for path, rows in probe.items()}
+
+    def facts(self):
+        return {
+            "version": importlib.metadata.version(type(self).__name__.lower()),
+            "compile_seconds": self.compile_seconds,
+            "temporary_bytes": self.compiled.memory_analysis().temp_size_in_bytes,
+            "param_bytes": size_in_bytes(self.params),
+            "state_bytes": size_in_bytes(self.state),
+        }
+
+
+class Fnopt(JaxRun):
+    def build(self, rule, loss_fn):
+        opt = shared_rule(fnopt, "adagrad" if rule == "rowwise_adagrad" else rule, self.problem)
+        if rule == "rowwise_adagrad":
+            tables = {"table*": fnopt.rowwise_adagrad(RATE, eps=EPS**2)}
+            opt = fnopt.by_path(tables if len(self.params) == 1 else tables | {"*": opt})
+        elif rule == "exact_adamw":
+            opt = fnopt.exact(opt)
+        elif rule == "guarded_adamw":
+            opt = fnopt.skip_nonfinite(fnopt.chain(fnopt.clip_by_global_norm(CLIP), opt, fnopt.average(AVERAGE)))
+        self.lags = rule == "exact_adamw"
+        return opt, fnopt.train_step(loss_fn, opt)
+
+    def rows(self, probe):
+        if self.lags:
+            self.params, self.state = self.opt.settle(self.params, self.state)
+        return super().rows(probe)
+
+
+class Optax(JaxRun):
+    def build(self, rule, loss_fn):
+        opt = shared_rule(optax, rule, self.problem)
+        if rule == "guarded_adamw":
+            opt = optax.apply_if_finite(optax.chain(optax.clip_by_global_norm(CLIP), opt, moving_average()), 100)
+
+        @functools.partial(jax.jit, donate_argnums=(0, 1))
+        def step(params, state, *batch):
+            loss, grads = jax.value_and_grad(loss_fn)(params, *batch)
+            updates, state = opt.update(grads, state, params)
+            return optax.apply_updates(params, updates), state, loss
+
+        return opt, step
+
+
+def moving_average():
+    """Keeps an average of the parameters in the state. `optax.ema` would average the updates."""
+
+    def update(updates, average, params):
+        return updates, optax.incremental_update(optax.apply_updates(params, updates), average, 1 - AVERAGE)
+
+    return optax.GradientTransformation(optax.tree.zeros_like, update)

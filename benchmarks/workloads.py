@@ -1,0 +1,156 @@
+"""The comparisons, and the targets that each is held to."""
+
+from dataclasses import dataclass, field, replace
+
+from benchmarks.peers import Entry
+from benchmarks.problems import Demo, Dlrm, Leaves, Table, Transformer
+
+RIVALS = {
+    "adam": ("optax", "torch", "c"),
+    "sgd": ("optax", "torch", "fbgemm", "c"),
+    "adagrad": ("optax", "torch", "fbgemm", "c"),
+    "rowwise_adagrad": ("fbgemm", "c"),
+}
+SCALING_WIDTH = 16
+
+
+@dataclass(frozen=True)
+class Target:
+    """Bounds on `fact` of `top` over `fact` of `bottom`, or on a fact of `top` alone."""
+
+    text: str
+    top: Entry
+    bottom: Entry | None = None
+    fact: str = "seconds"
+    at_least: float | None = None
+    at_most: float | None = None
+    bottom_fact: str | None = None
+
+
+@dataclass
+class Comparison:
+    """Entries that are alive together and take turns. `extras` names further measurements."""
+
+    entries: list[Entry]
+    targets: list[Target] = field(default_factory=list)
+    extras: tuple[str, ...] = ()
+
+    def all_targets(self):
+        """Wherever Optax trains the same thing, fnopt must not be slower."""
+        yield from self.targets
+        for ours in self.entries:
+            if ours.peer == "fnopt" and (optax := replace(ours, peer="optax")) in self.entries:
+                yield Target("step time over Optax's", ours, optax, at_most=1.05)
+                yield Target("compile time over Optax's", ours, optax, "compile_seconds", at_most=2)
+
+
+def versus(problem, rule, rivals, extras=(), **speedups):
+    """fnopt and its rivals on one problem. `torch=[3, 5]` asks for 3 and for 5 times PyTorch's speed."""
+    ours = Entry("fnopt", rule, problem)
+    targets = [
+        Target(f"speed over {peer}'s", replace(ours, peer=peer), ours, at_least=bound)
+        for peer, bounds in speedups.items()
+        for bound in bounds
+    ]
+    return Comparison([ours, *(replace(ours, peer=peer) for peer in rivals)], targets, extras)
+
+
+def standard(base):
+    adam = versus(base, "adam", RIVALS["adam"], optax=[50, 100], torch=[3, 5])
+    adam.targets.append(Target("time over the C loop's", adam.entries[0], Entry("c", "adam", base), at_most=1.6))
+    sgd = versus(base, "sgd", RIVALS["sgd"], optax=[200], fbgemm=[3])
+    return [adam, sgd, *(versus(base, rule, RIVALS[rule], fbgemm=[3]) for rule in ("adagrad", "rowwise_adagrad"))]
+
+
+def exact(base):
+    comparison = versus(base, "exact_adamw", ["optax"], ("slowest",), optax=[40, 60])
+    ours, optax = comparison.entries
+    lazy, torch = Entry("fnopt", "adamw", base), Entry("torch", "adam", base)
+    comparison.entries += [lazy, torch]
+    comparison.targets += [
+        Target("time over lazy AdamW's", ours, lazy, at_most=2),
+        Target("speed over SparseAdam's", torch, ours, at_least=1),
+        Target("slowest step over a sweep by Optax", ours, optax, "slowest_seconds", None, 0.5, "seconds"),
+        Target("state beyond lazy AdamW's, over the table", ours, fact="extra_state_share", at_most=0.05),
+    ]
+    return [comparison]
+
+
+def guarded(base):
+    """`skip_nonfinite(chain(clip_by_global_norm, adamw, average))`."""
+    comparison, plain = versus(base, "guarded_adamw", ["optax"]), Entry("fnopt", "adam", base)
+    comparison.entries.append(plain)
+    comparison.targets.append(Target("time over plain Adam's", comparison.entries[0], plain, at_most=2))
+    return [comparison]
+
+
+def grown(comparison, smaller, text, at_most):
+    """Also time fnopt on a smaller problem, in the same rounds."""
+    ours = comparison.entries[0]
+    small = replace(ours, problem=smaller)
+    return Comparison([*comparison.entries, small], [Target(text, ours, small, at_most=at_most)])
+
+
+def rows(base):
+    sizes = [max(base.rows * 10**power // 1000, 10 + power) for power in range(5)]
+    tables = [replace(base, rows=size, width=SCALING_WIDTH) for size in sizes]
+    *others, largest = (versus(table, "adam", RIVALS["adam"]) for table in tables)
+    return [*others, grown(largest, tables[-2], "time over that of a tenth of the rows", 1.5)]
+
+
+def ids(base):
+    few, more, most = (replace(base, ids=count) for count in (base.ids // 32, base.ids // 32 * 10, base.ids * 10))
+    text = "time over that of a tenth of the ids"
+    return [
+        versus(few, "adam", RIVALS["adam"]),
+        grown(versus(more, "adam", ["torch", "c"]), few, text, 10),
+        grown(versus(most, "adam", RIVALS["adam"]), base, text, 10),
+    ]
+
+
+def memory(base):
+    comparisons = [versus(base, rule, [], ("memory",)) for rule in ("adam", "rowwise_adagrad", "exact_adamw")]
+    for comparison in comparisons:
+        text = "peak memory above the bare runtime, over parameters and state"
+        comparison.targets.append(Target(text, comparison.entries[0], fact="peak_share", at_most=1.1))
+    return [*comparisons, Comparison([Entry("optax", "adam", base)], extras=("memory",))]
+
+
+def gpu(base):
+    table = replace(base, rows=10 * base.rows, width=2 * base.width, ids=8 * base.ids)
+    rules = ("adam", "adagrad", "sgd")
+    comparisons = [versus(table, rule, ["optax", "torch"], ("bandwidth",), torch=[3]) for rule in rules]
+    for comparison in comparisons:
+        text = "share of the memory's bandwidth"
+        comparison.targets.append(Target(text, comparison.entries[0], fact="bandwidth_share", at_least=0.5))
+    return comparisons
+
+
+def against_fbgemm(problem):
+    rules = ("sgd", "adagrad", "rowwise_adagrad")
+    return [versus(problem, rule, [peer for peer in RIVALS[rule] if peer != "c"], fbgemm=[1.5]) for rule in rules]
+
+
+def workloads(toy=False):
+    """Each workload's comparisons. Toy sizes show that everything runs, and nothing about speed."""
+    base = Table(2000, 8, 64) if toy else Table()
+
+    def varied(name, *values):
+        return [versus(replace(base, **{name: value}), "adam", RIVALS["adam"]) for value in values]
+
+    return {
+        "standard": standard(base),
+        "exact": exact(base),
+        "guarded": guarded(base),
+        "rows": rows(base),
+        "ids": ids(base),
+        "widths": varied("width", 1, 4 * base.width),
+        "distributions": varied("distribution", "uniform", "equal"),
+        "bags": against_fbgemm(replace(base, ids=5 * base.ids, bag=20)),
+        "dlrm": against_fbgemm(Dlrm(2, 200, 4, 16, 8) if toy else Dlrm()),
+        "demo": [versus(Demo(2000, 500) if toy else Demo(), "adamw", ["optax"])],
+        "transformer": [versus(Transformer(1, 8, 16, 4, 2) if toy else Transformer(), "adamw", ["optax"])],
+        "leaves": [versus(Leaves(2) if toy else Leaves(), "adam", ["optax"])],
+        "memory": memory(base),
+        "gpu": gpu(base),
+    }
