@@ -1,6 +1,6 @@
 """Functional optimizers for JAX whose steps cost only the table rows that a batch touched."""
 
-from fnopt import interop, ops
+from fnopt import display, interop, ops, plot
 from fnopt.interop import presets
 from fnopt.interop.to_optax import to_optax
 from fnopt.io import load, save
@@ -68,6 +68,7 @@ __all__ = [
     "muon",
     "ops",
     "pack",
+    "plot",
     "pmean",
     "presets",
     "psum",
@@ -87,3 +88,5 @@ __all__ = [
     "value_and_grad",
     "weight_decay",
 ]
+
+display.attach()

@@ -1,0 +1,112 @@
+"""What may be said about a leaf without moving it, whatever it holds."""
+
+import math
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.core import Tracer
+
+from fnopt.optim.state import State
+from fnopt.params import paths
+from fnopt.sparse.rows import Rows
+
+_MOST_MEASURED = 2**28  # Values. A larger array may be a mapped file, which measuring would read from the disk.
+
+
+def name(text: str) -> str:
+    """A user's name as it is, or quoted if it is empty or holds control characters."""
+    return text if text and text.isprintable() else repr(text)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def has_shape(leaf: Any) -> bool:
+    """Whether a leaf stands for an array. After `jax.tree.map`, even `Rows` may hold anything."""
+    return all(map(paths.is_array, parts(leaf))) if isinstance(leaf, Rows) else paths.is_array(leaf)
+
+
+def parts(rows: Rows) -> tuple[Any, Any]:
+    """The stored ids and values, with no computation."""
+    return rows._ids, rows.values
+
+
+def is_readable(leaf: Any) -> bool:
+    """Whether this process alone can compute with an array's values."""
+    if isinstance(leaf, jax.Array):
+        return not isinstance(leaf, Tracer) and not leaf.is_deleted() and leaf.is_fully_addressable
+    return isinstance(leaf, np.ndarray | np.generic)
+
+
+def is_donated(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and not isinstance(leaf, Tracer) and leaf.is_deleted()
+
+
+def brief(leaf: Any) -> str:
+    """A leaf's type, such as `float32 of shape (3, 4)`."""
+    if not paths.is_array(leaf):
+        return repr(leaf) if isinstance(leaf, Rows) else reprlib.repr(leaf)
+    note = " (traced)" if isinstance(leaf, Tracer) else " (donated)" if is_donated(leaf) else ""
+    return f"{leaf.dtype} of shape {tuple(leaf.shape)}{note}"
+
+
+def scalar(leaf: Any) -> str:
+    """The value of a single number that is at hand, or else the leaf's type."""
+    if not is_readable(leaf) or leaf.shape or leaf.dtype.kind not in "iuf":
+        return brief(leaf)
+    return f"{leaf.item():.4g}" if leaf.dtype.kind == "f" else f"{leaf.item():,}"
+
+
+def stored_bytes(tree: Any) -> int:
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree) if paths.is_array(x))
+
+
+def measurable(tree: Any) -> Any:
+    """The tree with only the shapes of those arrays whose statistics would be slow or need other processes."""
+
+    def outline(part: Any) -> Any:
+        remote = isinstance(part, jax.Array) and not isinstance(part, Tracer) and not part.is_fully_addressable
+        costly = remote or math.prod(part.shape) > _MOST_MEASURED
+        return jax.ShapeDtypeStruct(part.shape, part.dtype) if costly else part
+
+    return jax.tree.map(outline, tree)
+
+
+@jax.jit
+def distinct_rows(rows: Rows) -> jax.Array:
+    """How many rows the ids name, filler apart."""
+    ids = rows.coalesce().ids
+    return ((ids >= 0) & (ids < rows.num_rows)).sum()
+
+
+def placement(leaf: Any) -> str:
+    """How an array is spread, if it lies on several devices."""
+    if not isinstance(leaf, jax.Array) or isinstance(leaf, Tracer) or leaf.sharding.num_devices == 1:
+        return ""
+    if leaf.sharding.is_fully_replicated:
+        return f"on each of {leaf.sharding.num_devices} devices"
+    return f"shards of {leaf.sharding.shard_shape(leaf.shape)}"
+
+
+def reach(rows: Rows) -> str:
+    """How many ids point into how many rows."""
+    ids = parts(rows)[0]
+    return f"{count(math.prod(ids.shape), 'id') if has_shape(ids) else brief(ids)} into {count(rows.num_rows, 'row')}"
+
+
+def governors(state: State) -> dict[str, tuple[str, ...]]:
+    """The stages that each path meets, its rule first. A state does not keep their order."""
+    found: dict[str, tuple[str, ...]] = {}
+    for label in sorted(state.slots, key=lambda label: ("lr_scale" not in state.stages[label], label)):
+        for path in state.slots[label]:
+            found[path] = (*found.get(path, ()), label)
+    return dict(sorted(found.items()))
+
+
+def is_laid_out(state: State) -> bool:
+    """Whether a state has the dicts that `init` makes. As a prefix for `vmap` or `jit`, it need not."""
+    return all(isinstance(field, Mapping) for field in state[1:])
