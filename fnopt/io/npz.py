@@ -16,6 +16,7 @@ from fnopt.io.contents import Advance, Contents, FormatError, blocks, checked_sh
 from fnopt.io.files import Data
 
 _SUFFIX = ".npy"
+_END = b"PK\x05\x06"
 _PLAIN_KINDS = "biufc"
 _PIECE = 1 << 22
 _MAX_EXPANSION = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1032}
@@ -55,14 +56,14 @@ class _Reader(io.RawIOBase):
 
 
 def recognizes(head: bytes) -> bool:
-    return head.startswith((b"PK\x03\x04", b"PK\x05\x06"))
+    return head.startswith((b"PK\x03\x04", _END))
 
 
 def read(data: Data, advance: Advance) -> Contents:
     contents = Contents({})
     try:
         with zipfile.ZipFile(_Reader(data)) as archive:
-            _check_members(archive.infolist(), len(data))
+            _check_members(archive.infolist(), data)
             for member in archive.infolist():
                 path = member.filename.removesuffix(_SUFFIX)
                 with archive.open(member) as stream:
@@ -90,7 +91,11 @@ def write(file: BinaryIO, contents: Contents, advance: Advance) -> None:
                 stream.writelines(block.view(np.uint8).data for block in blocks(array, advance))
 
 
-def _check_members(members: list[zipfile.ZipInfo], file_size: int) -> None:
+def _check_members(members: list[zipfile.ZipInfo], data: Data) -> None:
+    # After a damaged entry `zipfile` drops the rest in silence. The last record has the count, in 16 bits.
+    end = data.rfind(_END, 0)
+    if int.from_bytes(data[end + 10 : end + 12], "little") not in (len(members) & 0xFFFF, 0xFFFF):
+        raise FormatError("it is corrupt: its directory lacks some of its members")
     for member in members:
         if not member.filename.endswith(_SUFFIX):
             raise FormatError(
@@ -102,7 +107,7 @@ def _check_members(members: list[zipfile.ZipInfo], file_size: int) -> None:
                 f"{member.filename!r} claims {member.file_size:,} bytes, more than the file holds, "
                 "or is compressed in a way that NumPy does not use"
             )
-    if sum(member.compress_size for member in members) > file_size:
+    if sum(member.compress_size for member in members) > len(data):
         raise FormatError("it is truncated or corrupt: its members claim more bytes than the file holds")
 
 

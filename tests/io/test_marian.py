@@ -102,6 +102,12 @@ def test_bad_headers(tmp_path, offset, value, cause):
     assert_refused(written(tmp_path, data), cause)
 
 
+def test_a_damaged_directory_does_not_hide_members(tmp_path):
+    data = bytearray((MARIAN / "float32.npz").read_bytes())
+    data[data.index(b"PK\x01\x02") + 33] = 0x7F  # The first entry's comment now covers all the others.
+    assert_refused(written(tmp_path, data), "corrupt")
+
+
 class Trap:
     def __reduce__(self):
         return pytest.fail, ("unpickled",)
