@@ -6,7 +6,6 @@ import time
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 import fnopt
@@ -29,6 +28,11 @@ def shared_rule(library, rule, problem):
 def repeated(block, rows):
     """Built on the device, so that no second copy of a table counts towards peak memory."""
     return block.at[jnp.arange(rows) % len(block)].get(mode="promise_in_bounds")
+
+
+@jax.jit
+def gathered(params, probe):
+    return {path: params[path][rows] for path, rows in probe.items()}
 
 
 def size_in_bytes(tree):
@@ -62,7 +66,7 @@ class JaxRun(Run):
         jax.block_until_ready((self.params, self.state))
 
     def rows(self, probe):
-        return {path: np.asarray(self.params[path])[rows] for path, rows in probe.items()}
+        return jax.device_get(gathered(self.params, probe))
 
     def facts(self):
         return {

@@ -99,7 +99,7 @@ def step_times(runs, steps, settings):
 
     timers, every = {}, {}
     for entry, run in runs.items():
-        seconds = turn(run, 1)
+        seconds = min(turn(run, 1), turn(run, 1))
         if seconds < settings.turn_seconds:
             seconds = turn(run, 3)
         timers[entry] = functools.partial(turn, run, int(np.clip(settings.turn_seconds / seconds, 1, 200)))

@@ -68,8 +68,8 @@ class Table(Problem):
 
     @property
     def sgd_rate(self):
-        """Large enough to show in float32, and stable even if all ids are equal."""
-        return 0.1 * self.width / max(self.bag, 1) ** 2
+        """Large enough to show in float32, and small enough to be stable."""
+        return 0.1 * self.width / max(self.bag, 1)
 
     def shapes(self):
         return {"table": (self.rows, self.width)}
