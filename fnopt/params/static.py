@@ -1,14 +1,18 @@
 """`jax.jit` for trees that also hold things other than arrays, as Equinox models do."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
+from jax.tree_util import PyTreeDef
 
 from fnopt.params.paths import PyTree
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
+# What code raises when it is given a tracer in place of a Python number.
+_NEEDS_A_VALUE = (TypeError, ValueError, LookupError, AttributeError, AssertionError, OverflowError)
 _array_types: set[type] = set()  # Checking a type once is quicker than checking every leaf.
 
 
@@ -57,15 +61,13 @@ class Jitted:
     """A jitted function whose arguments and results may hold any Python values.
 
     In the first `models` arguments only arrays are traced. In the others Python numbers are traced too, so
-    that a changing number does not recompile; if the function needs their values, for a shape or an `if`,
-    they become static, integers first.
+    that a changing number does not recompile. Those whose values the function needs, for a shape or an `if`,
+    become static.
     """
 
-    _NUMBERS = ((int, float), (float,), ())
-
     def __init__(self, function: Callable[..., Any], models: int, **options: Any) -> None:
-        self._models = models
-        self._level = 0
+        self._models, self._options = models, options
+        self._needed: dict[PyTreeDef, frozenset[int]] = {}  # The positions of static numbers among the leaves.
         self._returns_statics = False
 
         def traceable(*args: Any, **kwargs: Any) -> Any:
@@ -75,20 +77,35 @@ class Jitted:
             return hidden
 
         traceable.__name__ = traceable.__qualname__ = getattr(function, "__name__", "function")
-        self._jit = jax.jit(traceable, **options)
+        self._traceable = traceable
+        self._jit = self._compile(traceable)
+
+    def _compile(self, function: Callable[..., Any]) -> Any:
+        return jax.jit(function, **self._options)
 
     def _run(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         models = hide(args[: self._models])
-        for level in range(self._level, len(self._NUMBERS)):
-            rest, named = hide((args[self._models :], kwargs), self._NUMBERS[level])
-            try:
-                result = method(*models, *rest, **named)
-            except (TypeError, jax.errors.JAXIndexError, ValueError):
-                if not any(type(leaf) in self._NUMBERS[level] for leaf in jax.tree.leaves((rest, named))):
-                    raise
-            else:
-                self._level = level
-                return result
+        leaves, structure = jax.tree.flatten((args[self._models :], kwargs))
+        numbers = {i for i, leaf in enumerate(leaves) if type(leaf) in (int, float)}
+        if not numbers:
+            rest, named = hide((args[self._models :], kwargs))
+            return method(*models, *rest, **named)
+
+        def call(method: Callable[..., Any], static: frozenset[int]) -> Any:
+            chosen = [Static(x) if i in static and i in numbers else x for i, x in enumerate(leaves)]
+            rest, named = hide(structure.unflatten(chosen), (int, float))
+            return method(*models, *rest, **named)
+
+        known = self._needed.get(structure, frozenset())
+        try:
+            return call(method, known)
+        except _NEEDS_A_VALUE:
+            if not (traced := sorted(numbers - known)):
+                raise
+        attempt = functools.partial(call, jax.make_jaxpr(self._traceable))
+        attempt(known.union(traced))  # If this fails too, the numbers are not at fault.
+        self._needed[structure] = _fewest(attempt, known, traced)
+        return call(method, self._needed[structure])
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         result = self._run(self._jit, args, kwargs)
@@ -96,3 +113,19 @@ class Jitted:
 
     def trace(self, *args: Any, **kwargs: Any) -> jax.stages.Traced:
         return self._run(self._jit.trace, args, kwargs)
+
+
+def _fewest(attempt: Callable[[frozenset[int]], Any], known: frozenset[int], suspects: list[int]) -> frozenset[int]:
+    """`known` and those of `suspects` that `attempt` needs, by halving. It fails with none and works with all."""
+    if len(suspects) == 1:
+        return known.union(suspects)
+
+    def narrow(fixed: frozenset[int], half: list[int]) -> frozenset[int]:
+        try:
+            attempt(fixed)
+        except _NEEDS_A_VALUE:
+            return _fewest(attempt, fixed, half)
+        return fixed
+
+    left, right = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]
+    return narrow(narrow(known.union(right), left).difference(right), right)

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
@@ -16,9 +17,13 @@ from fnopt.sparse.rows import Rows, is_rows
 
 def _map(on_rows: Callable[[Rows], Any], on_array: Callable[[Any], Any], tree: PyTree) -> PyTree:
     def one(leaf: Any) -> Any:
-        return on_rows(leaf) if is_rows(leaf) else on_array(leaf) if paths.is_trainable(leaf) else leaf
+        return on_rows(leaf) if is_rows(leaf) else on_array(leaf) if _is_gradient(leaf) else leaf
 
     return jax.tree.map(one, tree, is_leaf=is_rows)
+
+
+def _is_gradient(leaf: Any) -> bool:
+    return is_rows(leaf) or paths.is_trainable(leaf) or isinstance(leaf, float)
 
 
 def to_dense(grads: PyTree) -> PyTree:
@@ -30,6 +35,8 @@ def concatenate(*parts: Rows) -> Rows:
     """The sum of row gradients of one table."""
     if len(parts) == 1:
         return parts[0]
+    if parts[0].ids.ndim > 1:
+        return jax.vmap(concatenate)(*parts)
     ids = jnp.concatenate([replicate(part.ids) for part in parts])
     return Rows(ids, jnp.concatenate([replicate(part.values) for part in parts]), parts[0].num_rows)
 
@@ -50,11 +57,13 @@ def add(a: PyTree, b: PyTree) -> PyTree:
 def _add(path: str, a: Any, b: Any) -> Any:
     if a is None or b is None:
         return b if a is None else a
-    if not (is_rows(a) or paths.is_trainable(a)):
+    if not (_is_gradient(a) or _is_gradient(b)):
         return a
-    if a.shape != b.shape:
-        raise ValueError(f"Cannot add the gradients of {path!r}: their shapes are {a.shape} and {b.shape}.")
+    if np.shape(a) != np.shape(b):
+        raise ValueError(f"Cannot add the gradients of {path!r}: their shapes are {np.shape(a)} and {np.shape(b)}.")
     if is_rows(a) and is_rows(b):
+        if a.ids.ndim != b.ids.ndim:
+            raise ValueError(f"Cannot add the gradients of {path!r}: only one of them is a batch of Rows.")
         return concatenate(a, b)
     if is_rows(a) or is_rows(b):
         rows, array = (a, b) if is_rows(a) else (b, a)
@@ -68,6 +77,7 @@ def scale(tree: PyTree, c: ArrayLike) -> PyTree:
         raise ValueError(f"scale needs one number, but got an array of shape {jnp.shape(c)}.")
 
     def times(array: jax.Array) -> jax.Array:
+        array = jnp.asarray(array)
         return (array.astype(paths.wide_dtype(array.dtype)) * c).astype(array.dtype)
 
     return _map(lambda rows: rows.with_values(times(rows.values)), times, tree)
@@ -84,6 +94,8 @@ def psum(grads: PyTree, axis_name: Hashable) -> PyTree:
     """As `jax.lax.psum`, under `shard_map` or `vmap`. The devices exchange rows, never tables."""
 
     def merge(rows: Rows) -> Rows:
+        if rows.ids.ndim > 1:
+            return jax.vmap(merge)(rows)
         return Rows(gather_devices(rows.ids, axis_name), gather_devices(rows.values, axis_name), rows.num_rows)
 
     return _map(merge, lambda array: lax.psum(array, axis_name), grads)

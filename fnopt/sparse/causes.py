@@ -5,6 +5,8 @@ import os
 import sysconfig
 from pathlib import Path
 
+import jax
+import numpy as np
 from jax.extend.core import JaxprEqn
 
 from fnopt.sparse.notes import Cause, Noted, Sparse
@@ -19,6 +21,7 @@ _FORWARD = {
     "split": "concatenate",
     "concatenate": "split",
 }
+_CHAIN_RULE = ("mul", "div", "select_n")  # These stand for whichever function of each entry was applied.
 
 
 def describe(gradient: Noted, packed: bool = False) -> str:
@@ -27,11 +30,26 @@ def describe(gradient: Noted, packed: bool = False) -> str:
     if packed:
         return "it is a packed buffer"
     if isinstance(note, Sparse) and note.product:
-        return "the table is multiplied by a table before the lookup"
+        return "the table is multiplied by a table before the lookup" + _location(note.product)
+    is_zero = not isinstance(gradient.value, jax.Array) and not np.any(gradient.value)
+    if is_zero or isinstance(note, Sparse) or (isinstance(note, Cause) and note.zero):
+        return "the loss does not depend on it"
     if not isinstance(note, Cause):
-        return "the loss does not depend on it" if isinstance(note, Sparse) else "it is used whole"
-    name = note.eqn.params.get("name") or note.eqn.primitive.name
-    return f"{_FORWARD.get(name, name)}{_location(note.eqn)}"
+        return "it is used whole"
+    location = _location(note.eqn)
+    return _operation(note, np.shape(gradient.value), location) + location
+
+
+def _operation(cause: Cause, shape: tuple[int, ...], location: str) -> str:
+    """The name of the forward operation of which the equation at fault is a derivative."""
+    if called := cause.eqn.params.get("name"):
+        return str(called).lstrip("_")
+    name = cause.eqn.primitive.name
+    if name in _CHAIN_RULE:
+        for use in cause.whole_uses:
+            if getattr(use.outvars[0].aval, "shape", None) == shape and _location(use) == location:
+                return use.primitive.name
+    return _FORWARD.get(name, name)
 
 
 def _location(eqn: JaxprEqn) -> str:

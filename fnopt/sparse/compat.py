@@ -1,13 +1,18 @@
 """Everything that the interpreter needs from a jaxpr and that differs between versions of JAX."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+import numpy as np
 from jax.extend.core import JaxprEqn, primitives
 
 # JAX does not export these primitives, so they are matched by name.
 SAME_VALUE = frozenset({"reshard", "mesh_cast", "layout_constraint", "pvary", "stop_gradient"})
 DEVICE_SUMS = frozenset({"psum_invariant", "psum"})
+
+CUSTOM_DERIVATIVES = (primitives.custom_jvp_call_p, primitives.custom_vjp_call_p)
 
 _CALLS = {
     primitives.jit_p: "jaxpr",
@@ -25,9 +30,30 @@ def callee(eqn: JaxprEqn) -> Any:
     return eqn.params.get(_CALLS[eqn.primitive]) or eqn.params.get("jaxpr")
 
 
+def is_from_jax(eqn: JaxprEqn) -> bool:
+    """Whether a call is to one of JAX's own functions, whose cached trace has no line of the present caller."""
+    return f"{os.sep}jax{os.sep}_src{os.sep}" in opened(callee(eqn))[0].debug_info.func_src_info
+
+
 def opened(program: Any) -> tuple[Any, Sequence[Any]]:
     """A jaxpr, closed or not, as the open jaxpr and its constants."""
     return getattr(program, "jaxpr", program), getattr(program, "consts", ())
+
+
+def is_jaxpr(value: Any) -> bool:
+    return hasattr(value, "eqns")
+
+
+def evaluated_params(eqn: JaxprEqn) -> dict[str, Any]:
+    """An equation's parameters, less the functions that only differentiation calls."""
+    if eqn.primitive in CUSTOM_DERIVATIVES:
+        return {"call_jaxpr": callee(eqn)}
+    return {**eqn.params, "policy": None} if eqn.primitive is primitives.remat_p else eqn.params
+
+
+def is_staging() -> bool:
+    """Whether operations are being recorded, as under `jit`, rather than run."""
+    return isinstance(jax.device_put(np.float32(0)), jax.core.Tracer)
 
 
 def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:

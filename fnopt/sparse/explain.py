@@ -40,6 +40,10 @@ class Explanation(Mapping[str, Finding]):
         return "\n".join(f"{path:{width}}  {found.kind:5}  {found.detail}" for path, found in self.items())
 
 
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def explain(f: Callable[..., Any], params: PyTree, *args: Any, **kwargs: Any) -> Explanation:
     """Say for each parameter whether `grad(f)` gives it rows, and if not, which line is responsible.
 
@@ -53,7 +57,7 @@ def explain(f: Callable[..., Any], params: PyTree, *args: Any, **kwargs: Any) ->
 
     def loss(*args: Any, **kwargs: Any) -> jax.Array:
         result = f(*args, **kwargs)
-        return result[0] if isinstance(result, tuple) else result
+        return result[0] if isinstance(result, tuple | list) else result
 
     def trace(params: PyTree, *args: Any, **kwargs: Any) -> None:
         derivative, packed = Derivative(loss), packed_paths(params)
@@ -61,7 +65,9 @@ def explain(f: Callable[..., Any], params: PyTree, *args: Any, **kwargs: Any) ->
         for path, item in run()[1].items():
             grad = as_gradient(item)
             if isinstance(grad, Rows):
-                findings[path] = Finding("rows", grad.shape, f"{len(grad.values):,} ids into {grad.num_rows:,} rows")
+                findings[path] = Finding(
+                    "rows", grad.shape, f"{_count(len(grad.values), 'id')} into {_count(grad.num_rows, 'row')}"
+                )
             else:
                 findings[path] = Finding("dense", grad.shape, describe(item, path in packed))
 

@@ -28,6 +28,11 @@ def value_and_grad(
     >>> loss.item(), grads.ids.tolist(), grads.values.tolist()
     (4.0, [7, 3], [[1.0, 1.0], [1.0, 1.0]])
     """
+    if not isinstance(has_aux, bool):
+        raise TypeError(
+            f"has_aux must be True or False, but is {has_aux!r}. There is no argnums: the gradient is for the "
+            "first argument, which may be any pytree."
+        )
     derivative = Derivative(f, has_aux, sparse, dense)
     options = (has_aux, paths.globs(sparse), paths.globs(dense))
 

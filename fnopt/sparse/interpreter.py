@@ -16,6 +16,7 @@ from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params, primitives
 
 from fnopt.sparse import compat
 from fnopt.sparse.arithmetic import concatenate
+from fnopt.sparse.mesh import take_rows
 from fnopt.sparse.notes import Cause, Noted, Sparse, Table, parts_of
 from fnopt.sparse.primitives import LOOKUPS, annotate
 from fnopt.sparse.rows import Rows
@@ -39,6 +40,7 @@ class Interpreter:
 
     def __init__(self, lengths: set[int]) -> None:
         self._lengths = lengths
+        self._whole_uses: list[JaxprEqn] = []
 
     def run(self, program: Any, inputs: Sequence[Noted]) -> list[Noted]:
         jaxpr, constants = compat.opened(program)
@@ -61,8 +63,11 @@ class Interpreter:
         if len(values) != 1 or enter or not isinstance(values[0], jax.Array):
             return [Noted(value, Cause(eqn)) for value in values]
         result = annotate(eqn, inputs, values[0])
-        if isinstance(result.note, Sparse) and not self._lengths.intersection(values[0].shape[:1]):
-            return [Noted(result.value, Cause(eqn))]
+        if isinstance(result.note, Sparse) and not self._is_table_sized(eqn.outvars[0]):
+            return [Noted(result.value, Cause(eqn, zero=parts_of(result) == ()))]
+        if isinstance(result.note, Cause):
+            self._whole_uses += [eqn] * any(isinstance(item.note, Table) for item in inputs)
+            return [Noted(result.value, result.note._replace(whole_uses=self._whole_uses))]
         return [result]
 
     def _concerns_tables(self, eqn: JaxprEqn, inputs: list[Noted]) -> bool:
@@ -71,15 +76,23 @@ class Interpreter:
             return False
         if any(isinstance(n, Sparse) or (isinstance(n, Table) and not n.stored) for _, n in inputs):
             return True
+        if any(isinstance(n, Table) for _, n in inputs) and any(map(self._is_table_sized, eqn.outvars)):
+            return True
         return any(self._lengths & indexed_lengths(inner) for inner in jaxprs_in_params(eqn.params))
+
+    def _is_table_sized(self, var: Any) -> bool:
+        return not self._lengths.isdisjoint(getattr(var.aval, "shape", ())[:1])
 
     def _call(self, eqn: JaxprEqn, inputs: list[Noted]) -> list[Noted]:
         if eqn.primitive is primitives.remat_p and eqn.params["differentiated"] and eqn.params["prevent_cse"]:
-            # Without this barrier XLA would keep the forward pass's values instead of recomputing them.
-            plain = {i: x.value for i, x in enumerate(inputs) if not isinstance(x.note, Table | Sparse)}
-            held = lax.optimization_barrier(plain)
-            inputs = [Noted(held[i]) if i in held else item for i, item in enumerate(inputs)]
-        return self.run(compat.callee(eqn), inputs)
+            inputs = _behind_barrier(inputs)
+        results = self.run(compat.callee(eqn), inputs)
+        if compat.is_from_jax(eqn):
+            results = [_blaming(eqn, inputs, result) for result in results]
+        if eqn.primitive not in compat.CUSTOM_DERIVATIVES:
+            return results
+        models = compat.bind(eqn, *(item.value for item in inputs))
+        return [Noted(_differentiated_as(value, model), note) for (value, note), model in zip(results, models)]
 
     def _scan(self, eqn: JaxprEqn, inputs: list[Noted]) -> list[Noted]:
         """A gradient that the loop adds up in its carry becomes the rows of every iteration."""
@@ -111,11 +124,15 @@ class Interpreter:
 
     def _cond(self, eqn: JaxprEqn, inputs: list[Noted]) -> list[Noted]:
         """A gradient that is rows in every branch is padded with filler to the longest."""
-        blamed: dict[int, Cause] = {}
+        others: dict[int, Cause | Table] = {}
 
         def branch(program: Any) -> tuple[list[Any], dict[int, Rows | None]]:
             results = self.run(program, inputs[1:])
-            blamed.update({i: note for i, (_, note) in enumerate(results) if isinstance(note, Cause)})
+            for i, (_, note) in enumerate(results):
+                if isinstance(note, Table) and not eqn.effects:
+                    others[i] = Table(functools.partial(self._read_from_cond, eqn, inputs, i))
+                elif isinstance(note, Cause):
+                    others.setdefault(i, note)
             found = {i: parts for i, item in enumerate(results) if (parts := parts_of(item)) is not None}
             return [item.value for item in results], {i: concatenate(*p) if p else None for i, p in found.items()}
 
@@ -132,8 +149,17 @@ class Interpreter:
             return values, {i: _pad(found[i], model) for i, model in longest.items()}
 
         values, found = lax.switch(inputs[0].value, [functools.partial(padded, traced) for traced in branches])
-        notes = [Sparse((found[i],)) if i in found else blamed.get(i, Cause(eqn)) for i in range(len(values))]
+        notes = [Sparse((found[i],)) if i in found else others.get(i, Cause(eqn)) for i in range(len(values))]
         return list(map(Noted, values, notes))
+
+    def _read_from_cond(self, eqn: JaxprEqn, inputs: list[Noted], index: int, ids: jax.Array) -> jax.Array:
+        """Some rows of a table that a branch returns, as it does to save one for the backward pass."""
+
+        def read(program: Any) -> jax.Array:
+            value, note = self.run(program, inputs[1:])[index]
+            return note.read(ids) if isinstance(note, Table) else take_rows(value, ids)
+
+        return lax.switch(inputs[0].value, [functools.partial(read, program) for program in eqn.params["branches"]])
 
     def _while(self, eqn: JaxprEqn, inputs: list[Noted]) -> list[Noted]:
         """No gradient flows back through a while loop, but it may read a table."""
@@ -149,6 +175,29 @@ class Interpreter:
             [item.value for item in inputs[second:]],
         )
         return [Noted(value, Cause(eqn)) for value in values]
+
+
+def _behind_barrier(inputs: list[Noted]) -> list[Noted]:
+    """Without this XLA would keep the values of a checkpoint's forward pass instead of recomputing them."""
+    plain = {i: item.value for i, item in enumerate(inputs) if not isinstance(item.note, Table | Sparse)}
+    held = lax.optimization_barrier(plain)
+    return [item._replace(value=held.get(i, item.value)) for i, item in enumerate(inputs)]
+
+
+def _blaming(call: JaxprEqn, inputs: list[Noted], result: Noted) -> Noted:
+    """Blame the call for what became dense inside it."""
+    note, earlier = result.note, [item.note.eqn for item in inputs if isinstance(item.note, Cause)]
+    is_new = isinstance(note, Cause) and not any(note.eqn is eqn for eqn in earlier)
+    return Noted(result.value, Cause(call)) if is_new else result
+
+
+@jax.custom_jvp
+def _differentiated_as(value: Any, model: Any) -> Any:
+    """`value` with the derivative of its equal, `model`, so that looking inside a call keeps its custom rule."""
+    return value
+
+
+_differentiated_as.defjvp(lambda primals, tangents: (_differentiated_as(*primals), tangents[1]))
 
 
 def _pad(rows: Rows | None, model: Rows) -> Rows:

@@ -1,6 +1,6 @@
 """What the interpreter knows about a value, beside the value itself."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -23,19 +23,24 @@ class Table(NamedTuple):
 class Sparse(NamedTuple):
     """The value is the sum of `parts`; with none it is zero.
 
-    Inside a scan, `carry` is the position of the carried value that the parts are added to. `product`
-    marks a gradient multiplied by a table, which can be summed cheaply but is not a lookup's gradient.
+    Inside a scan, `carry` is the position of the carried value that the parts are added to. `product` is
+    the equation that multiplied a gradient by a table: the result sums cheaply but is not a lookup's gradient.
     """
 
     parts: tuple[Rows, ...] = ()
     carry: object | None = None
-    product: bool = False
+    product: JaxprEqn | None = None
 
 
 class Cause(NamedTuple):
-    """The value is dense because of this equation."""
+    """The value is dense because of this equation. `zero` marks zeros that no lookup could add to.
+
+    `whole_uses` are the equations of the forward pass that took in all of some table.
+    """
 
     eqn: JaxprEqn
+    zero: bool = False
+    whole_uses: Sequence[JaxprEqn] = ()
 
 
 class Noted(NamedTuple):

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal, primitives
 
+from fnopt.params.paths import is_trainable
 from fnopt.sparse import compat
 from fnopt.sparse.arithmetic import psum
 from fnopt.sparse.distinct import in_range
@@ -34,8 +35,10 @@ def annotate(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted:
 
 def _blame(eqn: JaxprEqn, inputs: list[Noted]) -> Cause:
     """Sums and changes of layout pass the blame on to what made their operand dense."""
-    passive = (*_SUMS, *_ANNOTATIONS, lax.convert_element_type_p, lax.transpose_p, lax.reshape_p)
-    causes = [item.note for item in inputs if isinstance(item.note, Cause)]
+    passive = (*_SUMS, *_ANNOTATIONS, lax.convert_element_type_p, lax.transpose_p)
+    if eqn.primitive is lax.reshape_p and np.shape(inputs[0].value)[:1] == eqn.params["new_sizes"][:1]:
+        passive += (lax.reshape_p,)
+    causes = [item.note for item in inputs if isinstance(item.note, Cause) and not item.note.zero]
     passes = eqn.primitive in passive or eqn.primitive.name in compat.SAME_VALUE | compat.DEVICE_SUMS
     return causes[0] if causes and passes else Cause(eqn)
 
@@ -79,10 +82,10 @@ def _map_parts(note: Sparse, function: RowFunction) -> Sparse:
 def _row_function(eqn: JaxprEqn, inputs: list[Noted], index: int, linear: bool) -> RowFunction | None:
     """What the equation does to any block of rows of operand `index`, if it treats all rows alike."""
     primitive, result = eqn.primitive, eqn.outvars[0].aval
-    if not jnp.issubdtype(result.dtype, jnp.floating):
+    if not jnp.issubdtype(result.dtype, jnp.inexact):
         return None
     if primitive is lax.convert_element_type_p:
-        return lambda rows: rows.astype(result.dtype)
+        return lambda rows: (rows if jnp.iscomplexobj(result) else rows.real).astype(result.dtype)
     if primitive is lax.neg_p:
         return jnp.negative
     if primitive in _RESHAPES and result.size == inputs[0].value.size and not _permutes(eqn):
@@ -146,7 +149,8 @@ def _dynamic_slice(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Note
 
 def _zeros(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted | None:
     fill = eqn.invars[0]
-    return Noted(value, Sparse()) if isinstance(fill, Literal) and not np.any(fill.val) else None
+    is_zero = isinstance(fill, Literal) and is_trainable(value) and not np.any(fill.val)
+    return Noted(value, Sparse()) if is_zero else None
 
 
 def _scatter_add(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted | None:
@@ -213,7 +217,7 @@ def _multiply(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted | N
         if parts and isinstance(table.note, Table) and table.value.shape == gradient.value.shape:
             read = table.note.read
             products = tuple(part.with_values(part.values * read(part.ids)) for part in parts)
-            return Noted(value, Sparse(products, product=True))
+            return Noted(value, Sparse(products, product=eqn))
     return None
 
 

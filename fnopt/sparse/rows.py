@@ -12,7 +12,7 @@ from jax.extend.random import define_prng_impl
 from jax.tree_util import GetAttrKey
 from jax.typing import ArrayLike
 
-from fnopt.params.paths import SparseArray, is_array, wide_dtype
+from fnopt.params.paths import SparseArray, is_array, is_trainable, wide_dtype
 from fnopt.sparse.distinct import by_sorting, in_range, sum_by
 from fnopt.sparse.mesh import replicate
 
@@ -32,6 +32,17 @@ _OPAQUE = define_prng_impl(
     name="fnopt_row_id",
     tag="row ids: use fnopt.add, fnopt.scale or fnopt.to_dense",
 )
+
+
+def _opaque(ids: jax.Array) -> jax.Array:
+    return jax.random.wrap_key_data(ids.astype(jnp.uint32)[..., None], impl=_OPAQUE)
+
+
+def _no_operator(*args: Any) -> NoReturn:
+    raise TypeError(
+        "Rows has no arithmetic operators, and is not an array. Use fnopt.add and fnopt.scale, apply it with "
+        "`opt.update`, or make it an array as large as the table with fnopt.to_dense."
+    )
 
 
 def as_ids(ids: Any, owner: str) -> jax.Array:
@@ -73,9 +84,11 @@ class Rows(SparseArray):
             )
         if not 0 <= num_rows < 2**31 - 1:
             raise ValueError(f"num_rows must lie in [0, 2**31 - 1), but is {num_rows}. Split the table.")
+        if not is_trainable(values):
+            values = values.astype(float)
         if ids.ndim != 1:
             ids, values = ids.reshape(-1), values.reshape(ids.size, *values.shape[ids.ndim :])
-        self._fill(jax.random.wrap_key_data(ids.astype(jnp.uint32)[:, None], impl=_OPAQUE), values, num_rows)
+        self._fill(_opaque(ids), values, num_rows)
 
     def _fill(self, ids: Any, values: Any, num_rows: int) -> None:
         for name, value in (("_ids", ids), ("values", values), ("num_rows", num_rows)):
@@ -111,14 +124,13 @@ class Rows(SparseArray):
         """The same ids with other values."""
         return Rows.tree_unflatten(self.num_rows, (self._ids, values))
 
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __neg__ = __array__ = _no_operator
+
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError("Rows is immutable. Make a new one with Rows(ids, values, num_rows).")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Rows, (self.ids, self.values, self.num_rows)
-
-    def __repr__(self) -> str:
-        return f"Rows(ids={self._ids!r}, values={self.values!r}, num_rows={self.num_rows})"
+        return _unpickle, (self.ids, self.values, self.num_rows)
 
     def tree_flatten_with_keys(self) -> tuple[Iterable[Any], int]:
         return ((GetAttrKey("ids"), self._ids), (GetAttrKey("values"), self.values)), self.num_rows
@@ -129,6 +141,10 @@ class Rows(SparseArray):
         ids, values = children
         rows._fill(ids, values, num_rows)
         return rows
+
+
+def _unpickle(ids: jax.Array, values: jax.Array, num_rows: int) -> Rows:
+    return Rows.tree_unflatten(num_rows, (_opaque(ids), values))
 
 
 def is_rows(node: Any) -> bool:

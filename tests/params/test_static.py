@@ -1,0 +1,57 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from fnopt.params.static import Jitted, Static, hide, reveal
+
+X = np.arange(6.0, dtype=np.float32)
+
+
+def test_hide_leaves_only_arrays_and_reveal_undoes_it():
+    tree = {"w": X, "activation": jnp.tanh, "rate": 0.5, "names": {"a", "b"}, "nothing": None}
+    assert [leaf is X for leaf in jax.tree.leaves(hide(tree))] == [True]
+    assert all(reveal(hide(tree))[key] is tree[key] for key in tree)
+
+
+def test_statics_are_equal_by_type_and_value_or_else_by_identity():
+    unhashable = {1}
+    assert Static("a") == Static("a") and hash(Static((1, 2))) == hash(Static((1, 2)))
+    assert Static(1) != Static(1.0) and Static(1) != Static(True)
+    assert Static(unhashable) == Static(unhashable) != Static({1})
+
+
+def test_python_values_go_in_and_come_out():
+    jitted = Jitted(lambda model, mode: (model["f"](model["w"]) * model["n"], mode, model["n"]), models=1)
+    result, mode, n = jitted({"f": jnp.negative, "w": X, "n": 2}, mode="train")
+    assert result.tolist() == (-2 * X).tolist() and mode == "train" and type(n) is int
+
+
+def test_only_the_numbers_whose_values_are_needed_become_static():
+    traces = []
+
+    def function(x, step, width, rate, config):
+        traces.append(1)
+        return x.reshape(width, -1) * step + rate + (1 if config["limit"] > 0 else 0) + config["shift"]
+
+    jitted = Jitted(function, models=1)
+    jitted(X, 0, 2, 0.5, {"limit": 1.0, "shift": 0})
+    traces.clear()
+    found = jitted(X, 3, 2, 0.25, {"limit": 1.0, "shift": 7})
+    assert not traces
+    np.testing.assert_array_equal(found, X.reshape(2, 3) * 3 + 8.25)
+    np.testing.assert_array_equal(jitted(X, 1, 3, 0.0, {"limit": -1.0, "shift": 0}), X.reshape(3, 2))
+
+
+def test_an_integer_too_large_to_trace_is_static():
+    assert Jitted(lambda x, seed: x[seed % 6], models=1)(X, 2**40 + 1) == (2**40 + 1) % 6
+
+
+def test_the_functions_own_error_is_raised_and_donates_nothing():
+    def function(x, n):
+        raise ValueError("no such layer")
+
+    x = jnp.asarray(X)
+    with pytest.raises(ValueError, match="no such layer"):
+        Jitted(function, models=1, donate_argnums=0)(x, 3)
+    assert not x.is_deleted()
