@@ -6,11 +6,18 @@ from typing import Any, Self
 import jax
 from flax import struct
 
-from fnopt.optim.combinators import node_of
+from fnopt.optim.combinators import freeze, node_of
 from fnopt.optim.optimizer import Optimizer
 from fnopt.optim.state import State
 from fnopt.params.paths import PyTree
 from fnopt.sparse.grad import gradient_only
+
+_OVERWRITTEN = "_overwrite_with_gradient"
+"""Flax's collection of float8 scales, whose gradients are their new values."""
+
+
+def _has_overwritten(params: PyTree) -> bool:
+    return isinstance(params, dict) and _OVERWRITTEN in params
 
 
 class TrainState(struct.PyTreeNode):
@@ -36,12 +43,14 @@ class TrainState(struct.PyTreeNode):
     def create(cls, *, apply_fn: Callable[..., Any], params: PyTree, tx: Any, **kwargs: Any) -> Self:
         """A state at step 0. `kwargs` fill the fields of a subclass."""
         tx = tx if isinstance(tx, Optimizer) else Optimizer(node_of(tx, "TrainState.create"))
+        tx = freeze(tx, f"{_OVERWRITTEN}/*") if _has_overwritten(params) else tx
         opt_state = tx.init(params)
         return cls(step=opt_state.step + 0, apply_fn=apply_fn, params=params, tx=tx, opt_state=opt_state, **kwargs)
 
     def apply_gradients(self, *, grads: PyTree, **kwargs: Any) -> Self:
         """The state after one step. `kwargs` replace other fields."""
         params, opt_state = self.tx.update(self.params, grads, self.opt_state)
+        params = params | {_OVERWRITTEN: grads[_OVERWRITTEN]} if _has_overwritten(params) else params
         return self.replace(step=self.step + 1, params=params, opt_state=opt_state, **kwargs)
 
     def value_and_grad(self, f: Callable[..., Any], **options: Any) -> Callable[..., Any]:

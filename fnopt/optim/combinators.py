@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fnopt.optim import nodes
-from fnopt.optim.foreign import Foreign, is_transformation
+from fnopt.optim.foreign import Foreign, transformation_of
 from fnopt.optim.hyper import stage_name
 from fnopt.optim.optimizer import Optimizer
 from fnopt.params.paths import Pattern, globs
@@ -16,8 +16,8 @@ from fnopt.params.static import Static
 def node_of(value: Any, owner: str) -> nodes.Node:
     if isinstance(value, Optimizer):
         return value._node
-    if is_transformation(value):
-        return Foreign(name="optax", parts=(value,), rowwise=False)
+    if transformation := transformation_of(value):
+        return Foreign(name="optax", parts=(transformation,), rowwise=False)
     hint = f" Call it, as in {value.__name__}(1e-3)." if callable(value) and hasattr(value, "__name__") else ""
     raise TypeError(f"{owner} needs an fnopt optimizer or an Optax transformation, but got {value!r}.{hint}")
 
@@ -114,6 +114,6 @@ def from_optax(tx: Any, rowwise: bool = False, *, name: str | None = None) -> Op
             runs on the touched rows only. Otherwise a table's gradient is made dense, with a warning.
         name: Its key in the state.
     """
-    if not is_transformation(tx):
+    if not (transformation := transformation_of(tx)):
         raise TypeError(f"from_optax needs an Optax transformation such as optax.adam(1e-3), but got {tx!r}.")
-    return Optimizer(Foreign(name=stage_name("optax", name), parts=(tx,), rowwise=bool(rowwise)))
+    return Optimizer(Foreign(name=stage_name("optax", name), parts=(transformation,), rowwise=bool(rowwise)))

@@ -15,8 +15,28 @@ from fnopt.params import paths
 from fnopt.params.paths import PyTree
 
 
-def is_transformation(value: Any) -> bool:
-    return isinstance(value, tuple) and getattr(value, "_fields", ()) == ("init", "update")
+def transformation_of(value: Any) -> Any:
+    """The Optax transformation that `value` is or, like `optax.MultiSteps`, wraps. Otherwise None."""
+    if hasattr(value, "gradient_transformation") and not isinstance(value, type):
+        value = value.gradient_transformation()
+    return value if getattr(type(value), "_fields", ()) == ("init", "update") else None
+
+
+def _offering_value(update: Any, *args: Any, **extra: Any) -> Any:
+    """`train_step` gives every transformation the loss, but some, such as SAM, refuse what they do not need."""
+    try:
+        return update(*args, **extra)
+    except TypeError as error:
+        if "unexpected keyword argument 'value'" not in str(error):
+            raise
+    return update(*args, **{key: value for key, value in extra.items() if key != "value"})
+
+
+def _couples_rows(path: str) -> ValueError:
+    return ValueError(
+        f"from_optax(..., rowwise=True) governs {path!r}, but the transformation does not treat each row on its "
+        "own, so a step on a few rows would give other numbers. Drop rowwise=True."
+    )
 
 
 def owner_of(key: str, candidates: Iterable[str]) -> str | None:
@@ -37,6 +57,19 @@ class Foreign(Stage):
     phase: ClassVar = "grad"
     kind: ClassVar = "from_optax"
 
+    @functools.cached_property
+    def _joined(self) -> Any:
+        import optax
+
+        parts = [optax.with_extra_args_support(part) for part in self.parts]
+        parts = [part._replace(update=functools.partial(_offering_value, part.update)) for part in parts]
+        return parts[0] if len(parts) == 1 else optax.chain(*parts)
+
+    @functools.cached_property
+    def _trials(self) -> probe.Trials:
+        return probe.Trials(self._joined)
+
+    @functools.cached_property
     def as_rule(self) -> "Foreign":
         return ForeignRule(name=self.name, parts=self.parts, rowwise=self.rowwise)
 
@@ -50,29 +83,43 @@ class Foreign(Stage):
         return "an Optax transformation is opaque"
 
     def verify(self, path: str, param: jax.ShapeDtypeStruct, packed: bool) -> None:
-        if self.rowwise and not _is_row_by_row(self.parts):
-            raise ValueError(
-                f"from_optax(..., rowwise=True) governs {path!r}, but the transformation lets one row affect "
-                "another, so a step on a few rows would give other numbers. Drop rowwise=True."
-            )
-        if packed and not _ignores_shapes(self.parts):
+        if self.rowwise and self._trials.is_row_by_row is False:
+            raise _couples_rows(path)
+        if packed and not self._trials.ignores_shapes:
             raise ValueError(
                 f"An Optax transformation that depends on the shapes or paths of the arrays governs the packed "
                 f"buffer {path!r}. Pack only a subtree, and give that an element-wise optimizer with by_path."
             )
 
+    def misdirection(self) -> str | None:
+        """What is wrong if the transformation, where it stands, would make the parameters climb the loss."""
+        gains = self._trials.gains
+        if gains is None or np.allclose(gains, -1):  # A bare change of sign is how one maximizes.
+            return None
+        if self.phase == "rule" and (gains > 0).all():
+            return "is the rule, but has no learning rate. End it with optax.scale_by_learning_rate, or add a rule"
+        if self.phase == "grad" and (gains < 0).all():
+            return "is a whole optimizer, but a rule follows it. Give each its own leaves with by_path"
+        return None
+
     def _fresh(self, tree: PyTree) -> Arrays:
         """A new state, flat. It is copied, because some transformations keep the parameters themselves."""
-        state = paths.flatten(_joined(self.parts).init(tree))[0]
+        state = paths.flatten(self._joined.init(tree))[0]
         return {key: jnp.array(value, jnp.asarray(value).dtype) for key, value in state.items()}
 
     def _update(self, scope: Scope, params: Arrays, grads: Arrays, flat: Arrays, extra: Any) -> tuple[Arrays, Arrays]:
-        transformation, tree = _joined(self.parts), scope.as_tree(params)
+        transformation, tree = self._joined, scope.as_tree(params)
         keys, structure = paths.flatten(jax.eval_shape(transformation.init, tree))
         state = paths.unflatten(structure, {key: flat[key] for key in keys})
         updates, state = transformation.update(scope.as_tree(grads), state, tree, **extra)
-        new = paths.flatten(state)[0]
-        return paths.flatten(updates)[0], {key: jnp.asarray(new[key], flat[key].dtype) for key in keys}
+        updates, new = paths.flatten(updates)[0], paths.flatten(state)[0]
+        for path, grad in grads.items():
+            if updates[path].shape != grad.shape:
+                raise ValueError(
+                    f"The Optax transformation {self.name!r} changed the shape of the gradient of {path!r}. If it "
+                    "takes per-example gradients, as dpsgd does, run it first and pass its result to `update`."
+                )
+        return updates, {key: jnp.asarray(new[key], flat[key].dtype) for key in keys}
 
     def init_shared(self, scope: Scope) -> Arrays:
         rate = {"lr_scale": jnp.ones((), jnp.float32)} if scope.rules else {}
@@ -88,7 +135,11 @@ class Foreign(Stage):
         longer = jax.ShapeDtypeStruct((len(param) + 1, *param.shape[1:]), param.dtype)
         other = jax.eval_shape(self._fresh, scope.as_tree({path: longer}))
         scalars = {key: value for key, value in state.items() if other[key].shape == value.shape}
-        return {key: value for key, value in state.items() if key not in scalars} | {SCALARS: scalars}
+        slots = {key: value for key, value in state.items() if key not in scalars}
+        shared = any(paths.is_trainable(value) and value.size > 1 for value in scalars.values())
+        if shared or any(other[key].shape != (len(param) + 1, *value.shape[1:]) for key, value in slots.items()):
+            raise _couples_rows(path)
+        return slots | {SCALARS: scalars}
 
     def prepare(self, shared: Arrays, now: Now) -> tuple[Any, Arrays, Arrays]:
         context = {"now": now, "lr_scale": shared.get("lr_scale")}
@@ -127,37 +178,3 @@ class ForeignRule(Foreign):
     def apply(self, param: jax.Array, grad: Any, slots: Arrays, context: Any) -> tuple[jax.Array, Any, Arrays]:
         param, update, slots = super().apply(param, grad, slots, context)
         return (param + context["lr_scale"] * update).astype(param.dtype), None, slots
-
-
-def _joined(parts: tuple[Any, ...]) -> Any:
-    import optax
-
-    return optax.with_extra_args_support(parts[0]) if len(parts) == 1 else optax.chain(*parts)
-
-
-def _two_steps(parts: tuple[Any, ...], params: PyTree, grads: PyTree) -> PyTree:
-    """The second update, since the first is zero under a warm-up and a mere sign under Adam."""
-    transformation = _joined(parts)
-    _, state = transformation.update(jax.tree.map(jnp.cos, grads), transformation.init(params), params)
-    return transformation.update(grads, state, params)[0]
-
-
-@functools.lru_cache(maxsize=32)
-def _is_row_by_row(parts: tuple[Any, ...]) -> bool:
-    try:
-        return probe.keeps_apart(functools.partial(_two_steps, parts), "row", (3,))
-    except (TypeError, ValueError):  # It needs extra arguments or the real tree, so the user's word stands.
-        return True
-
-
-@functools.lru_cache(maxsize=32)
-def _ignores_shapes(parts: tuple[Any, ...]) -> bool:
-    def both(param: jax.Array, grad: jax.Array) -> tuple[jax.Array, jax.Array]:
-        apart = _two_steps(parts, *({"a": x[:6].reshape(2, 3), "b": x[6:]} for x in (param, grad)))
-        return _two_steps(parts, {"a": param}, {"a": grad})["a"], jnp.concatenate([apart["a"].ravel(), apart["b"]])
-
-    try:
-        results = probe.evaluate(both, *probe.samples((8,)))
-    except (TypeError, ValueError):
-        return False
-    return results is None or np.allclose(results[0], results[1], rtol=1e-5, atol=0)

@@ -21,16 +21,20 @@ def is_zero(value: Any) -> bool:
     return value is None or (is_known(value) and value == 0)
 
 
-def number(owner: str, name: str, value: Any, low: float = -math.inf, below: float | None = None) -> Any:
-    """`value` as a float in `[low, below)`, or at least `low` and finite. A traced one cannot be checked."""
+def scalar(owner: str, name: str, value: Any) -> Any:
+    """`value` as a float, unless it is traced. A traced one cannot be checked any further."""
     numeric = isinstance(value, int | float | np.number | np.ndarray | jax.Array) and not isinstance(value, bool)
     if not numeric or np.ndim(value):
-        got = f"an array of shape {np.shape(value)}" if numeric else repr(value)
-        raise TypeError(f"{owner} needs one number for {name}, but got {got}. To try several, use jax.vmap.")
-    if isinstance(value, jax.core.Tracer):
-        return value
-    value = float(value)
-    if not low <= value < (math.inf if below is None else below):
+        got = f"an array of shape {np.shape(value)}. To try several, use jax.vmap" if numeric else repr(value)
+        hint = " It is not one of those that take a schedule." if callable(value) else ""
+        raise TypeError(f"{owner} needs one number for {name}, but got {got}.{hint}")
+    return value if isinstance(value, jax.core.Tracer) else float(value)
+
+
+def number(owner: str, name: str, value: Any, low: float = -math.inf, below: float | None = None) -> Any:
+    """A number in `[low, below)`, or at least `low` and finite."""
+    value = scalar(owner, name, value)
+    if is_known(value) and not low <= value < (math.inf if below is None else below):
         wanted = f"finite and at least {low}" if below is None else f"at least {low} and below {below}"
         raise ValueError(f"{owner} needs {name} to be {wanted}, but got {value}.")
     return value
@@ -38,9 +42,10 @@ def number(owner: str, name: str, value: Any, low: float = -math.inf, below: flo
 
 def positive(owner: str, name: str, value: Any) -> Any:
     """A limit: above zero, and possibly infinite."""
+    value = scalar(owner, name, value)
     if is_known(value) and not value > 0:
         raise ValueError(f"{owner} needs {name} to be above 0, but got {value}.")
-    return value if is_known(value) and value == math.inf else number(owner, name, value, low=0)
+    return value
 
 
 def rate(owner: str, name: str, value: Any, below: float | None = None) -> Any:
@@ -56,6 +61,13 @@ def count(owner: str, name: str, value: Any) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1:
         raise ValueError(f"{owner} needs {name} to be a whole number from 1 up, but got {value!r}.")
     return int(value)
+
+
+def flags(owner: str, **values: Any) -> dict[str, bool]:
+    for name, value in values.items():
+        if not isinstance(value, bool | np.bool_):
+            raise TypeError(f"{owner} needs {name} to be True or False, but got {value!r}.")
+    return {name: bool(value) for name, value in values.items()}
 
 
 def stage_name(default: str, name: str | None) -> str:

@@ -4,6 +4,7 @@ import dataclasses
 import fnmatch
 import functools
 import math
+import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -118,6 +119,7 @@ def make_plan(node: nodes.Node, params: PyTree) -> Plan:
         for use in uses:
             use.stage.verify(path, trainable[path], path in packed)
         leaves[path] = Leaf(path, trainable[path].shape, trainable[path].dtype, uses, builder.frozen_rows.get(path))
+    _warn_if_uphill(leaves)
     return Plan(stages, leaves, frozenset(builder.frozen), tuple(everything), structure)
 
 
@@ -162,6 +164,12 @@ class _Builder:
                 left = set(scope)
                 for pattern, inner in routes:
                     taken = [path for path in self.match(pattern, scope) if path in left]
+                    if not taken and pattern != ("*",):
+                        warnings.warn(
+                            f"The pattern {paths.listing(pattern)} of by_path gets no leaf, because the first match "
+                            "wins and earlier patterns took all of them. Put the narrower pattern first.",
+                            stacklevel=2,
+                        )
                     left.difference_update(taken)
                     self.place(inner, taken, exact)
                 self.unmatched += sorted(left)
@@ -206,7 +214,7 @@ def _with_rule(uses: list[Use]) -> tuple[Use, ...]:
     foreign = [i for i, use in enumerate(uses) if isinstance(use.stage, Foreign)]
     if foreign and not any(use.stage.phase == "rule" for use in uses[foreign[-1] :]):
         last: Any = uses[foreign[-1]]
-        uses = [use._replace(stage=last.stage.as_rule()) if use is last else use for use in uses]
+        uses = [use._replace(stage=last.stage.as_rule) if use is last else use for use in uses]
     return tuple(uses)
 
 
@@ -232,6 +240,17 @@ def _check_order(path: str, uses: tuple[Use, ...]) -> None:
                 f"{path!r} meets {after.label!r} after the row-wise {before.label!r}, whose output exists only a "
                 f"few rows at a time. Put {after.label!r} first, or drop rowwise=True."
             )
+
+
+def _warn_if_uphill(leaves: dict[str, Leaf]) -> None:
+    """Nothing marks an Optax transformation as a rule, so one rule too few or too many shows only in its sign."""
+    first: dict[str, str] = {}
+    for path, leaf in leaves.items():
+        foreign = [(use.label, use.stage) for use in leaf.uses if isinstance(use.stage, Foreign)]
+        if len(foreign) == 1 and (fault := foreign[0][1].misdirection()):
+            first.setdefault(f"the Optax transformation {foreign[0][0]!r} {fault}", path)
+    for fault, path in first.items():
+        warnings.warn(f"{path!r} would move up its gradient: {fault}.", stacklevel=2)
 
 
 def _is_rowwise(stage: Stage) -> bool:

@@ -1,21 +1,27 @@
 """Checking by experiment that a user's function does not couple what it claims to keep apart."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from fnopt.optim.stage import Span
+from fnopt.params.paths import is_trainable
+
+_ROWS = 5
 
 
-def evaluate(function: Callable[..., Any], *args: Any) -> list[np.ndarray] | None:
+def evaluate(function: Callable[..., Any], *args: np.ndarray) -> Any:
     """The function's results on the host, even under a trace; None if it closes over a traced value."""
-    with jax.core.eval_context():
-        closed = jax.make_jaxpr(function)(*args)
+    with jax.core.eval_context(), jax.debug_nans(False), jax.debug_infs(False):
+        closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
         if any(isinstance(constant, jax.core.Tracer) for constant in closed.consts):
             return None
-        return [np.asarray(leaf) for leaf in jax.tree.leaves(jax.jit(function)(*args))]
+        results = jax.jit(functools.partial(jax.core.eval_jaxpr, closed.jaxpr, closed.consts))(*args)
+        return jax.tree.structure(shapes).unflatten(map(np.asarray, results))
 
 
 def samples(shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
@@ -24,17 +30,87 @@ def samples(shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
     return rng.uniform(0.5, 1.5, shape).astype(np.float32), rng.normal(size=shape).astype(np.float32)
 
 
-def keeps_apart(step: Callable[[Any, Any], Any], span: Span, row_shape: tuple[int, ...]) -> bool:
-    """Whether changing one entry, or one row, leaves the results of `step(param, grad)` alone elsewhere."""
-    param, grad = samples((4, *row_shape))
+def agree(a: np.ndarray, b: np.ndarray) -> bool:
+    """Whether two results differ by no more than two compilations of one formula might."""
+    scale = np.abs(a[np.isfinite(a)]).max(initial=0)
+    return a.shape == b.shape and np.allclose(a, b, rtol=0, atol=1e-5 * scale, equal_nan=True)
+
+
+def keeps_apart(init: Callable[[Any], Any], step: Callable[..., Any], span: Span, row_shape: tuple[int, ...]) -> bool:
+    """Whether `step(param, grad, init(param))` treats each entry, or each row, on its own.
+
+    Making one of them huge or NaN must change nothing elsewhere, and some rows alone must get the results
+    that they get among the others.
+    """
+    param, grad = samples((_ROWS, *row_shape))
     changed = np.zeros(param.shape, bool)
     changed[(0,) * (param.ndim if span == "element" else 1)] = True
-    params, grads = np.stack([param, param + 100 * changed]), np.stack([grad, grad - 1e4 * changed])
-    results = evaluate(lambda *pair: jax.lax.map(lambda one: step(*one), pair), params.astype("f"), grads.astype("f"))
-    for first, second in results or ():
-        if first.shape[:1] != (4,):
-            continue
-        rest = ~changed if first.shape == changed.shape else slice(1, None)
-        if not np.allclose(first[rest], second[rest], rtol=1e-6, atol=0, equal_nan=True):
+    shifts = np.stack([np.where(changed, np.float32(by), np.float32(0)) for by in (0, 1e4, np.nan)])
+
+    def trials(param: Any, grad: Any, shifts: Any) -> tuple[list[Any], list[Any]]:
+        slots = init(param)
+        whole = jax.lax.map(lambda shift: step(param + shift / 100, grad - shift, slots), shifts)
+        part = step(*jax.tree.map(lambda x: x[2:] if np.shape(x)[:1] == (_ROWS,) else x, (param, grad, slots)))
+        pairs = zip(jax.tree.leaves(whole), jax.tree.leaves(part))
+        by_row = [(a, b) for a, b in pairs if a.shape[1:2] == (_ROWS,) and is_trainable(a)]
+        return [a.astype(float) for a, _ in by_row], [b.astype(float) for _, b in by_row]
+
+    for (plain, *disturbed), part in zip(*evaluate(trials, param, grad, shifts) or ()):
+        rest = ~changed if plain.shape == changed.shape else slice(1, None)
+        if not agree(plain[2:], part) or not all(agree(plain[rest], other[rest]) for other in disturbed):
             return False
     return True
+
+
+class Trials:
+    """What small experiments show about an Optax transformation. Each is run once, when first needed.
+
+    One that needs the real tree or unusual arguments cannot be tried, and the answer is then None.
+    """
+
+    def __init__(self, transformation: Any) -> None:
+        self._transformation = transformation
+
+    @functools.cached_property
+    def is_row_by_row(self) -> bool | None:
+        return _attempt(lambda: keeps_apart(self._transformation.init, self._run, "row", (3,)))
+
+    @functools.cached_property
+    def ignores_shapes(self) -> bool | None:
+        def both(param: Any, grad: Any) -> Any:
+            apart = self._updates(*({"a": x[:6].reshape(2, 3), "b": x[6:]} for x in (param, grad)))
+            return self._updates({"a": param}, {"a": grad})["a"], apart["a"].ravel(), apart["b"]
+
+        def compare() -> bool:
+            results = evaluate(both, *samples((8,)))
+            return results is None or agree(results[0], np.concatenate(results[1:]))
+
+        return _attempt(compare)
+
+    @functools.cached_property
+    def gains(self) -> np.ndarray | None:
+        """Each entry's mean output over its gradient: negative where the output is a step downhill."""
+        param, grad = samples((2, 3))
+        return _attempt(lambda: evaluate(lambda param, grad: self._updates(param, grad) / grad, param, grad))
+
+    def _updates(self, params: Any, grads: Any) -> Any:
+        return self._run(params, grads, self._transformation.init(params))[0]
+
+    def _run(self, params: Any, grads: Any, state: Any) -> tuple[Any, Any]:
+        """The mean update and the last state of enough steps to get past a warm-up or an accumulation."""
+
+        def one(state: Any, factor: jax.Array) -> tuple[Any, Any]:
+            scaled = jax.tree.map(lambda grad: grad * factor, grads)
+            updates, new = self._transformation.update(scaled, state, params, value=factor)
+            return jax.tree.map(lambda a, b: jnp.asarray(a, b.dtype), new, state), updates
+
+        factors = np.float32([0.5, 1.5, 1, 0.25, 1.75, 0.75, 1.25, 1])
+        state, updates = jax.lax.scan(one, jax.tree.map(jnp.asarray, state), factors)
+        return jax.tree.map(lambda update: update.mean(0), updates), state
+
+
+def _attempt(experiment: Callable[[], Any]) -> Any:
+    try:
+        return experiment()
+    except Exception:  # The user's code may fail in any way on a tree that it was not written for.
+        return None

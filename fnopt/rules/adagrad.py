@@ -5,11 +5,11 @@ from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from fnopt.optim.hyper import Rate, Scalar, number
 from fnopt.optim.optimizer import Optimizer
 from fnopt.optim.stage import Idle
+from fnopt.rules.roots import inverse_sqrt, sqrt
 from fnopt.rules.rule import Options, shipped
 from fnopt.sparse.rows import along_rows
 
@@ -22,16 +22,12 @@ def _total(param: jax.Array, values: Mapping[str, Any]) -> dict[str, Any]:
     return {"total": values["initial_accumulator_value"]}
 
 
-def _inverse_root(total: jax.Array, eps: Any) -> jax.Array:
-    return jnp.where(total == 0, 0, lax.rsqrt(total + eps))
-
-
 @shipped(init=_total, idle=lambda values: Idle())
 def _adagrad(
     param: jax.Array, grad: jax.Array, total: jax.Array, *, lr: Any, initial_accumulator_value: Any, eps: Any
 ) -> Any:
     total = total + grad**2
-    return param - lr * (grad * _inverse_root(total, eps)), total
+    return param - lr * (grad * inverse_sqrt(total + eps)), total
 
 
 def adagrad(
@@ -62,7 +58,7 @@ def _rowwise_adagrad(
     param: jax.Array, grad: jax.Array, total: jax.Array, *, lr: Any, initial_accumulator_value: Any, eps: Any
 ) -> Any:
     total = total + jnp.mean(grad**2, axis=tuple(range(1, grad.ndim)))
-    return param - lr * (grad * along_rows(_inverse_root(total, eps), grad.ndim)), total
+    return param - lr * (grad * along_rows(inverse_sqrt(total + eps), grad.ndim)), total
 
 
 def rowwise_adagrad(
@@ -98,9 +94,9 @@ def _ftrl(
 ) -> Any:
     before, total = total, total + grad**2
     safe_lr = jnp.where(lr == 0, 1, lr)
-    new_z = z + grad - (jnp.sqrt(total) - jnp.sqrt(before)) / safe_lr * param
+    new_z = z + grad - (sqrt(total) - sqrt(before)) / safe_lr * param
     shrunk = jnp.clip(new_z, -l1, l1) - new_z
-    new_param = shrunk / jnp.where(shrunk == 0, 1, (beta + jnp.sqrt(total)) / safe_lr + l2)
+    new_param = shrunk / jnp.where(shrunk == 0, 1, (beta + sqrt(total)) / safe_lr + l2)
     return jnp.where(lr == 0, param, new_param), total, jnp.where(lr == 0, z, new_z)
 
 

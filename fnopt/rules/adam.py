@@ -6,10 +6,11 @@ from typing import Any, Unpack
 import jax
 import jax.numpy as jnp
 
-from fnopt.optim.hyper import Rate, Scalar, is_known, is_zero, number, rate
+from fnopt.optim.hyper import Rate, Scalar, flags, is_known, is_zero, number, rate
 from fnopt.optim.optimizer import Optimizer
 from fnopt.optim.stage import Idle
 from fnopt.rules.idle import adam_coasting, coasting, decoupled_decay
+from fnopt.rules.roots import sqrt
 from fnopt.rules.rule import Options, shipped
 
 
@@ -66,9 +67,9 @@ def adam_formula(
     mu = b1 * mu + (1 - b1) * grad
     nu = b2 * nu + (1 - b2) * grad**2
     if eps_before_correction:
-        root = (jnp.sqrt(nu + eps_root) + eps) / jnp.sqrt(1 - b2**count)
+        root = (sqrt(nu + eps_root) + eps) / jnp.sqrt(1 - b2**count)
     else:
-        root = jnp.sqrt(nu / (1 - b2**count) + eps_root) + eps
+        root = sqrt(nu / (1 - b2**count) + eps_root) + eps
     step = corrected_mean(mu, grad, b1, count, nesterov) / root
     return param - lr * decayed(step, param, weight_decay), mu, nu
 
@@ -98,8 +99,8 @@ def adam(
     [-0.5, 0.5]
     """
     values = _betas("adam", b1, b2, eps=eps, eps_root=eps_root) | {"weight_decay": 0.0}
-    flags = {"nesterov": nesterov, "eps_before_correction": eps_before_correction}
-    return adam_formula.build("adam", lr, values | flags, **options)
+    values |= flags("adam", nesterov=nesterov, eps_before_correction=eps_before_correction)
+    return adam_formula.build("adam", lr, values, **options)
 
 
 def adamw(
@@ -126,8 +127,9 @@ def adamw(
     [0.5]
     """
     values = _betas("adamw", b1, b2, eps=eps, eps_root=eps_root)
-    values |= {"weight_decay": rate("adamw", "weight_decay", weight_decay), "nesterov": nesterov}
-    return adam_formula.build("adamw", lr, values | {"eps_before_correction": eps_before_correction}, **options)
+    values |= {"weight_decay": rate("adamw", "weight_decay", weight_decay)}
+    values |= flags("adamw", nesterov=nesterov, eps_before_correction=eps_before_correction)
+    return adam_formula.build("adamw", lr, values, **options)
 
 
 def _amsgrad_idle(values: Mapping[str, Any]) -> Idle:
@@ -159,7 +161,7 @@ def _amsgrad(
     nu = b2 * nu + (1 - b2) * grad**2
     correction = 1 - b2**count
     nu_max = jnp.maximum(nu_max, nu if eps_before_correction else nu / correction)
-    root = (jnp.sqrt(nu_max + eps_root) + eps) / (jnp.sqrt(correction) if eps_before_correction else 1)
+    root = (sqrt(nu_max + eps_root) + eps) / (jnp.sqrt(correction) if eps_before_correction else 1)
     return param - lr * (mu / (1 - b1**count) / root), mu, nu, nu_max
 
 
@@ -184,7 +186,8 @@ def amsgrad(
     >>> opt.update(w, jnp.array([3.0]), opt.init(w))[0].round(3).tolist()
     [-0.5]
     """
-    values = _betas("amsgrad", b1, b2, eps=eps, eps_root=eps_root) | {"eps_before_correction": eps_before_correction}
+    values = _betas("amsgrad", b1, b2, eps=eps, eps_root=eps_root)
+    values |= flags("amsgrad", eps_before_correction=eps_before_correction)
     return _amsgrad.build("amsgrad", lr, values, **options)
 
 

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from fnopt.optim.health import square_sum
-from fnopt.optim.hyper import Scalar, is_known, positive, stage_name
+from fnopt.optim.hyper import Scalar, is_known, positive, scalar, stage_name
 from fnopt.optim.optimizer import Optimizer
 from fnopt.optim.stage import Arrays, Now, Scope, Stage
+from fnopt.rules.roots import sqrt
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -22,7 +23,7 @@ class _ClipByGlobalNorm(Stage):
         return {"norm": jnp.zeros((), jnp.float32), "clips": jnp.zeros((), jnp.int32)}
 
     def prepare(self, shared: Arrays, now: Now) -> tuple[Any, Arrays, Arrays]:
-        norm = jnp.sqrt(sum(map(square_sum, now.grads.values()), 0.0))
+        norm = sqrt(sum(map(square_sum, now.grads.values()), jnp.zeros((), jnp.float32)))
         clipped = norm > self.max_norm
         factor = jnp.where(clipped, self.max_norm, 1) / jnp.where(clipped, norm, 1)
         factor += 0 * norm  # An infinite norm must not pass for a zero gradient, so this makes it NaN.
@@ -57,11 +58,7 @@ class _ClipByValue(Stage):
     kind: ClassVar = "clip_by_value"
 
     def prepare(self, shared: Arrays, now: Now) -> tuple[Any, Arrays, Arrays]:
-        return (
-            None,
-            shared,
-            {p: jnp.clip(g, self.low, self.high).astype(g.dtype) for p, g in now.grads.items()},
-        )
+        return None, shared, {p: jnp.clip(g, self.low, self.high).astype(g.dtype) for p, g in now.grads.items()}
 
 
 def clip_by_value(limit: Scalar, high: Scalar | None = None, *, name: str | None = None) -> Optimizer:
@@ -73,11 +70,10 @@ def clip_by_value(limit: Scalar, high: Scalar | None = None, *, name: str | None
     [-1.0, 0.5]
     """
     kind = _ClipByValue.kind
-    if high is None:
-        high = positive(kind, "limit", limit)
-        limit = -high
-    elif (is_known(limit) and not limit <= 0) or (is_known(high) and not high >= 0):
+    low = -positive(kind, "limit", limit) if high is None else scalar(kind, "limit", limit)
+    top = -low if high is None else scalar(kind, "high", high)
+    if (is_known(low) and not low <= 0) or (is_known(top) and not top >= 0):
         raise ValueError(
-            f"{kind} needs a range that holds 0, the gradient of an untouched row, but got [{limit}, {high}]."
+            f"{kind} needs a range that holds 0, the gradient of an untouched row, but got [{low}, {top}]."
         )
-    return Optimizer(_ClipByValue(name=stage_name(kind, name), low=limit, high=high))
+    return Optimizer(_ClipByValue(name=stage_name(kind, name), low=low, high=top))

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from fnopt.optim.hyper import Rate, Scalar, at_step, is_known, is_zero, positive, rate, stage_name
+from fnopt.optim.hyper import Rate, Scalar, at_step, is_known, is_zero, positive, rate, scalar, stage_name
 from fnopt.optim.optimizer import Optimizer
 from fnopt.optim.stage import Arrays, Idle, Now, Span, Stage
 
@@ -64,10 +64,11 @@ def clip_params(low: Scalar | None, high: Scalar | None, *, name: str | None = N
     >>> opt.update(w, jnp.array([3.0, -3.0]), opt.init(w))[0].tolist()
     [0.0, 4.0]
     """
-    bounds: list[Any] = [-jnp.inf if low is None else low, jnp.inf if high is None else high]
-    if any(map(jnp.ndim, bounds)) or (all(map(is_known, bounds)) and not bounds[0] <= bounds[1]):
+    bottom = -jnp.inf if low is None else scalar("clip_params", "low", low)
+    top = jnp.inf if high is None else scalar("clip_params", "high", high)
+    if is_known(bottom) and is_known(top) and not bottom <= top:
         raise ValueError(f"clip_params needs two numbers with low at most high, but got {low} and {high}.")
-    return Optimizer(_ClipParams(name=stage_name("clip_params", name), low=low, high=high))
+    return Optimizer(_ClipParams(name=stage_name("clip_params", name), low=bottom, high=top))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)

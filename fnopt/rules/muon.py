@@ -10,6 +10,7 @@ from fnopt.optim import hyper
 from fnopt.optim.hyper import Rate, Scalar, number
 from fnopt.optim.optimizer import Optimizer
 from fnopt.rules.adam import adam_formula, corrected_mean, decayed
+from fnopt.rules.roots import sqrt
 from fnopt.rules.rule import Options, shipped
 
 
@@ -23,7 +24,7 @@ def _orthogonalize(x: jax.Array, coefficients: tuple[float, ...], steps: int, ep
         gram = x @ x.mT
         return a * x + (b * gram + c * gram @ gram) @ x
 
-    return jax.lax.fori_loop(0, steps, iterate, x / (jnp.linalg.matrix_norm(x, keepdims=True) + eps))
+    return jax.lax.fori_loop(0, steps, iterate, x / (sqrt(jnp.sum(x**2, (-2, -1), keepdims=True)) + eps))
 
 
 @shipped(
@@ -96,7 +97,7 @@ def muon(
         "ns_coeffs": tuple(number("muon", "ns_coeffs", value) for value in ns_coeffs),
         "ns_steps": hyper.count("muon", "ns_steps", ns_steps),
         "weight_decay": hyper.rate("muon", "weight_decay", weight_decay),
-        "nesterov": nesterov,
+        **hyper.flags("muon", nesterov=nesterov),
         **{name: number("muon", name, value, low=0, below=1) for name, value in betas.items()},
         **{name: number("muon", name, value, low=0) for name, value in others.items()},
     }

@@ -5,11 +5,11 @@ from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from fnopt.optim.hyper import Rate, Scalar, is_zero, number, rate
+from fnopt.optim.hyper import Rate, Scalar, flags, is_zero, number, rate
 from fnopt.optim.optimizer import Optimizer
 from fnopt.optim.stage import Idle
+from fnopt.rules.roots import inverse_sqrt, sqrt
 from fnopt.rules.rule import Options, shipped
 from fnopt.rules.sgd import checked_momentum, momentum_idle, velocity_slot, with_momentum
 
@@ -51,8 +51,8 @@ def _rmsprop(
     variance = nu / correction
     if centered:
         mu = decay * mu + (1 - decay) * grad
-        variance = variance - (mu / correction) ** 2
-    scaled = grad * lax.rsqrt(variance + eps) if eps_in_sqrt else grad / (jnp.sqrt(variance) + eps)
+        variance = jnp.maximum(variance - (mu / correction) ** 2, 0)  # Rounding can take it below zero.
+    scaled = grad * inverse_sqrt(variance + eps) if eps_in_sqrt else grad / (sqrt(variance) + eps)
     step, velocity = with_momentum(lr * scaled, velocity, momentum, nesterov)
     return param - step, nu, mu, velocity
 
@@ -85,11 +85,9 @@ def rmsprop(
         "decay": number("rmsprop", "decay", decay, low=0, below=1),
         "eps": number("rmsprop", "eps", eps, low=0),
         "initial_scale": number("rmsprop", "initial_scale", initial_scale, low=0),
-        "eps_in_sqrt": eps_in_sqrt,
-        "centered": centered,
         "momentum": checked_momentum("rmsprop", momentum, nesterov),
-        "nesterov": nesterov,
-        "bias_correction": bias_correction,
+        **flags("rmsprop", eps_in_sqrt=eps_in_sqrt, centered=centered),
+        **flags("rmsprop", nesterov=nesterov, bias_correction=bias_correction),
     }
     return _rmsprop.build("rmsprop", lr, values, **options)
 

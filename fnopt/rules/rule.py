@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Literal, TypedDict
 
@@ -41,13 +42,21 @@ class Formula:
     span: Span | Callable[[int], Span] = "element"
     idle: Callable[[Mapping[str, Any]], Idle | str] | None = None
     linear: bool = False
+    trusted: bool = False
 
     def __post_init__(self) -> None:
-        self.__dict__.update(__doc__=self.function.__doc__, __name__=self.name)
+        self.__dict__.update(__doc__=self.function.__doc__, __name__=self.name, __module__=self.function.__module__)
         if len(self._positional) < 2 or "lr" not in self._keywords:
             raise TypeError(f"A rule is a function `(param, grad, *slots, *, lr, ...)`, but {self.name} is not.")
         if not callable(self.span) and self.span not in ("element", "row", "leaf"):
             raise ValueError(f"The span of {self.name} must be 'element', 'row' or 'leaf', but is {self.span!r}.")
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """A decorated function is pickled by its name, which now stands for the formula."""
+        name = getattr(self.function, "__name__", "")
+        if getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name
+        return Formula, tuple(getattr(self, field.name) for field in dataclasses.fields(self))
 
     @functools.cached_property
     def _keywords(self) -> dict[str, inspect.Parameter]:
@@ -63,16 +72,18 @@ class Formula:
 
     def __call__(
         self,
-        lr: hyper.Rate,
+        lr: hyper.Rate | None = None,
         *,
         name: str | None = None,
         rounding: str = "stochastic",
         slot_dtype: Any = None,
         **hyperparameters: Any,
     ) -> Optimizer:
+        default: Any = self._keywords["lr"].default
+        lr = default if lr is None and default is not inspect.Parameter.empty else lr
         return self.build(self.name, lr, hyperparameters, name=name, rounding=rounding, slot_dtype=slot_dtype)
 
-    def build(self, kind: str, lr: hyper.Rate, hyperparameters: Mapping[str, Any], **options: Any) -> Optimizer:
+    def build(self, kind: str, lr: Any, hyperparameters: Mapping[str, Any], **options: Any) -> Optimizer:
         """The optimizer that the function `kind` returns."""
         known = {name: p.default for name, p in self._keywords.items() if name not in ("lr", "count")}
         unknown = (hyperparameters.keys() - known.keys()) | (options.keys() - Options.__annotations__.keys())
@@ -169,8 +180,8 @@ def rule(
 
 
 def shipped(**traits: Any) -> Callable[[Callable[..., Any]], Formula]:
-    """`rule`, with the traits that only the library's own formulas declare: `idle` and `linear`."""
-    return lambda function: dataclasses.replace(rule(function), **traits)
+    """`rule`, with the traits that only the library's own formulas declare. Their span is not tried."""
+    return lambda function: dataclasses.replace(rule(function), trusted=True, **traits)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -212,23 +223,24 @@ class Rule(Stage):
     def verify(self, path: str, param: jax.ShapeDtypeStruct, packed: bool) -> None:
         super().verify(path, param, packed)
         span = self.span(param.ndim)
-        if span == "leaf" or not param.ndim or self.formula.function.__module__.startswith("fnopt.rules"):
+        if span == "leaf" or not param.ndim or self.formula.trusted:
             return
         if not self._keeps_apart(span, param.shape[1:]):
             wider = "'row' if it couples only the entries of a row, or 'leaf'" if span == "element" else "'leaf'"
             raise ValueError(
-                f"The rule {self.kind} has span={span!r}, but on {path!r} one {span} affects another, so a step on "
-                f"a few rows would give other numbers. Declare it with @fnopt.rule(span=...): {wider}."
+                f"The rule {self.kind} has span={span!r}, but on {path!r} it does not treat each {span} on its own, so "
+                f"a step on a few rows would give other numbers. Declare it with @fnopt.rule(span=...): {wider}."
             )
 
     @functools.cached_property
     def _keeps_apart(self) -> Callable[[Span, tuple[int, ...]], bool]:
-        def two_steps(param: jax.Array, grad: jax.Array) -> Any:
+        def two_steps(param: jax.Array, grad: jax.Array, slots: Arrays) -> Any:
             values = self._at(jnp.int32(1), jnp.int32(2)) | {"lr": jnp.float32(0.1)}
-            param, slots = self.formula.step(param, jnp.cos(grad), self.formula.slots(param, values), values)
+            param, slots = self.formula.step(param, jnp.cos(grad), slots, values)
             return self.formula.step(param, grad, slots, values)
 
-        return functools.cache(functools.partial(probe.keeps_apart, two_steps))
+        init = functools.partial(self.formula.slots, values=dict(self.values))
+        return functools.cache(functools.partial(probe.keeps_apart, init, two_steps))
 
     def _at(self, step: jax.Array, count: jax.Array) -> dict[str, Any]:
         values = {key: hyper.at_step(value, step) if key in _SCHEDULED else value for key, value in self.values}

@@ -6,7 +6,7 @@ from typing import Any, Unpack
 import jax
 import jax.numpy as jnp
 
-from fnopt.optim.hyper import Rate, Scalar, is_zero, number
+from fnopt.optim.hyper import Rate, Scalar, flags, is_zero, number
 from fnopt.optim.optimizer import Optimizer
 from fnopt.optim.stage import Idle
 from fnopt.rules.idle import coasting
@@ -77,8 +77,9 @@ def sgd(
     >>> opt.update(w, jnp.ones(1), state)[0].tolist()
     [-1.25]
     """
-    values = {"momentum": checked_momentum("sgd", momentum, nesterov), "nesterov": nesterov}
-    return _sgd.build("sgd", lr, values | {"lr_in_velocity": lr_in_velocity}, **options)
+    values = {"momentum": checked_momentum("sgd", momentum, nesterov)}
+    values |= flags("sgd", nesterov=nesterov, lr_in_velocity=lr_in_velocity)
+    return _sgd.build("sgd", lr, values, **options)
 
 
 @shipped(
@@ -89,7 +90,8 @@ def sgd(
 def _exponentiated_gradient(param: jax.Array, grad: jax.Array, velocity: Any, *, lr: Any, momentum: Any) -> Any:
     step, velocity = with_momentum(lr * grad, velocity, momentum, nesterov=False)
     axes = tuple(range(1 if param.ndim > 1 else 0, param.ndim))
-    return jax.nn.softmax(jnp.log(param) - step, axis=axes), velocity
+    logits = jnp.where(param == 0, -jnp.inf, jnp.log(jnp.where(param == 0, 1, param)))  # Differentiable at 0.
+    return jax.nn.softmax(logits - step, axis=axes), velocity
 
 
 def exponentiated_gradient(lr: Rate, momentum: Scalar | None = None, **options: Unpack[Options]) -> Optimizer:
