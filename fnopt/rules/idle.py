@@ -1,6 +1,7 @@
 """Closed forms of idle steps that several rules share."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,8 +14,8 @@ from numpy.polynomial import chebyshev
 from fnopt.optim.hyper import is_zero
 from fnopt.optim.stage import Arrays, Idle
 
-_TOLERANCE = 3e-6  # Of the distance that a row coasts, which is itself a few times the rate.
-_DEGREES = (4, 6, 8, 10, 12, 16, 20, 24, 32)
+_TOLERANCE = 1e-5  # Of the distance that a row coasts. Bias correction in float32 errs by as much.
+_WIDTHS = (4, 6, 8, 10, 12, 16, 20, 24, 32, 40, 48)
 
 
 def decoupled_decay(values: Mapping[str, Any]) -> Callable[[Any], Any] | None:
@@ -48,33 +49,36 @@ def adam_coasting(
     """An idle step of `param -= numerator * mu / (sqrt(nu * b2**age / correction(count)) + eps)`.
 
     Write `root` for `sqrt(b2**age / correction)`, and `anchor` for its value at a typical age. With
-    `s = sqrt(nu) * anchor` and `u = s / (s + eps)`, the step is
+    `s = sqrt(nu) * anchor` and `share = eps / (s + eps)`, the step is
 
-        mu / (s + eps) * numerator / (u * root / anchor + (1 - u))
+        mu / (s + eps) * numerator / ((1 - share) * root / anchor + share)
 
-    The first factor belongs to the row. The second depends on the row only through `u`, which lies in
-    [0, 1], and is smooth in it. So the ledger adds up its Chebyshev series, and a read evaluates the sum.
+    The first factor belongs to the row. The second depends on the row only through `share`, which lies in
+    [0, 1]. So the ledger adds up its Chebyshev series, and a read evaluates the sum. When `b1**2` is near
+    `b2` that sum bends sharply at 0, and a series in a repeated square root of `share` is much shorter.
     """
     if b1 * b1 >= b2:
         return f"b1**2 = {b1 * b1:.4g} is not below b2 = {b2:.4g}, so an idle row's steps grow"
     if eps == 0:
         return "eps is 0"
-    width = _terms_needed(b1, b2)
-    if width is None:
-        return f"b1**2 = {b1 * b1:.4g} is too close to b2 = {b2:.4g} for the series to converge"
-    nodes, to_series = _interpolation(width)
+    if (series := _shortest_series(b1, b2)) is None:
+        return f"b1**2 = {b1 * b1:.4g} is too close to b2 = {b2:.4g} for its series to converge"
+    width, roots = series
+    shares, to_series = _interpolation(width, roots)
     typical = _typical_age(b1, b2)
 
     def push(now: Any, age: jax.Array, anchor: jax.Array) -> jax.Array:
-        u = nodes.astype(age.dtype)[None]
+        share = shares.astype(age.dtype)[None]
         ratio = jnp.sqrt(b2**age / correction(now["count"])) / anchor
-        at_nodes = numerator(now, age)[:, None] / (u * ratio[:, None] + (1 - u))
+        at_nodes = numerator(now, age)[:, None] / ((1 - share) * ratio[:, None] + share)
         return jnp.matmul(at_nodes, to_series.astype(at_nodes.dtype), precision="highest")
 
     def drift(series: list[jax.Array], anchor: jax.Array, slots: Arrays) -> jax.Array:
-        s = jnp.sqrt(slots["nu"]) * anchor
-        inverse = 1 / (s + eps)
-        return -slots["mu"] * inverse * _clenshaw(series, (s - eps) * inverse)
+        inverse = 1 / (jnp.sqrt(slots["nu"]) * anchor + eps)
+        variable = eps * inverse
+        for _ in range(roots):
+            variable = jnp.sqrt(variable)
+        return -slots["mu"] * inverse * _clenshaw(series, 2 * variable - 1)
 
     def anchor(now: Any) -> jax.Array:
         return jnp.sqrt(b2**typical / correction(now["count"] - 1 + typical))
@@ -86,10 +90,10 @@ def _typical_age(b1: float, b2: float) -> float:
     return 1 / (1 - b1 / math.sqrt(b2))
 
 
-def _interpolation(width: int) -> tuple[np.ndarray, np.ndarray]:
-    """Chebyshev nodes on [0, 1], and the matrix from values there to the series in `2u - 1`."""
+def _interpolation(width: int, roots: int) -> tuple[np.ndarray, np.ndarray]:
+    """The shares at the Chebyshev nodes, and the matrix from the values there to the series."""
     points = chebyshev.chebpts1(width)
-    return (points + 1) / 2, np.linalg.inv(chebyshev.chebvander(points, width - 1)).T
+    return ((points + 1) / 2) ** 2**roots, np.linalg.inv(chebyshev.chebvander(points, width - 1)).T
 
 
 def _clenshaw(series: list[jax.Array], x: jax.Array) -> jax.Array:
@@ -100,22 +104,23 @@ def _clenshaw(series: list[jax.Array], x: jax.Array) -> jax.Array:
 
 
 @functools.lru_cache(maxsize=64)
-def _terms_needed(b1: float, b2: float) -> int | None:
-    """The shortest series that is accurate for a row last written at the first step, and at a late one."""
+def _shortest_series(b1: float, b2: float) -> tuple[int, int] | None:
+    """The fewest terms, and square roots, that are accurate for a row last written at step 1 and at a late one."""
     typical = _typical_age(b1, b2)
-    if typical > 5000:
+    if typical > 2000:
         return None
-    age = np.arange(1.0, 20 * typical)[:, None]
-    share = np.concatenate([np.linspace(0, 1, 41), 1 - np.logspace(-8, -2, 7)])
+    age, written = np.arange(1.0, 20 * typical)[:, None], np.array([1, 1e9])[:, None, None]
+    ratio = np.sqrt(b2 ** (age - typical) * (1 - b2 ** (written + typical)) / (1 - b2 ** (written + age)))
+    numerator = b1**age / (1 - b1 ** (written + age))
 
-    def error(width: int, written: float) -> float:
-        ratio = np.sqrt(b2 ** (age - typical) * (1 - b2 ** (written + typical)) / (1 - b2 ** (written + age)))
+    def distance(share: np.ndarray) -> np.ndarray:
+        return (numerator / ((1 - share) * ratio + share)).sum(axis=1)
 
-        def distance(u: np.ndarray) -> np.ndarray:
-            return (b1**age / (1 - b1 ** (written + age)) / np.maximum(u * ratio + (1 - u), 1e-300)).sum(0)
-
-        nodes, to_series = _interpolation(width)
-        truth = distance(share)
-        return np.abs(chebyshev.chebval(2 * share - 1, distance(nodes) @ to_series) / truth - 1).max()
-
-    return next((width for width in _DEGREES if max(error(width, 1), error(width, 1e9)) < _TOLERANCE), None)
+    tried = np.concatenate([np.logspace(-30, -2, 29), np.linspace(0.02, 1, 50)])
+    truth = distance(tried)
+    for width, roots in itertools.product(_WIDTHS, range(4)):
+        shares, to_series = _interpolation(width, roots)
+        found = chebyshev.chebval(2 * tried**0.5**roots - 1, (distance(shares) @ to_series).T)
+        if np.abs(found / truth - 1).max() < _TOLERANCE:
+            return width, roots
+    return None

@@ -44,10 +44,16 @@ def by_sorting(ids: jax.Array, num_rows: int) -> Distinct:
     ids = jnp.where(in_range(ids, num_rows), ids, num_rows)
     ordered, source = lax.sort_key_val(ids, jnp.arange(size, dtype=jnp.int32))
     first = (ordered != jnp.roll(ordered, 1)) | (jnp.arange(size) == 0)
-    rank = jnp.where(ordered < num_rows, jnp.cumsum(first, dtype=jnp.int32) - 1, size)
+    rank = jnp.where(ordered < num_rows, _running_count(first) - 1, size)
     place = at(jnp.zeros_like(ids), source, "set", rank)
     count = jnp.sum(first & (ordered < num_rows), dtype=jnp.int32)
     return Distinct(at(jnp.full_like(ids, num_rows), rank, "set", ordered), place, count)
+
+
+def _running_count(flags: jax.Array) -> jax.Array:
+    """`cumsum`, which some versions of JAX export for a GPU as a loop over the elements."""
+    counts = flags.astype(jnp.int32)
+    return lax.platform_dependent(counts, cuda=lambda x: lax.associative_scan(jnp.add, x), default=lax.cumsum)
 
 
 def by_hashing(ids: jax.Array, num_rows: int) -> Distinct:

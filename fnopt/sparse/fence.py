@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from fnopt.sparse.mesh import zeros_of
+
 T = TypeVar("T")
 
 
@@ -23,4 +25,4 @@ def fenced(compute: Callable[[], T]) -> T:
     always = lax.platform_dependent(
         cpu=lambda: lax.optimization_barrier(jnp.bool_(True)), default=lambda: jnp.bool_(True)
     )
-    return lax.optimization_barrier(lax.cond(always, traced, lambda: jax.tree.map(jnp.zeros_like, types)))
+    return lax.optimization_barrier(lax.cond(always, traced, lambda: jax.tree.map(zeros_of, types)))

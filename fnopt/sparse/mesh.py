@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 
@@ -34,6 +35,13 @@ def typed_like(array: jax.Array, model: jax.Array) -> jax.Array:
     """Give `array` the sharding of `model`, where explicit axes make that a part of its type."""
     sharding = jax.typeof(model).sharding
     return jax.sharding.reshard(array, sharding) if sharding.mesh.explicit_axes else array
+
+
+def zeros_of(model: jax.ShapeDtypeStruct) -> jax.Array:
+    """Zeros of exactly this type. Inside `shard_map`, `zeros_like` forgets that a key varies between devices."""
+    zeros = jnp.zeros_like(model)
+    lost = model.manual_axis_type and model.manual_axis_type.varying - jax.typeof(zeros).manual_axis_type.varying
+    return jax.lax.pcast(zeros, tuple(lost), to="varying") if lost else zeros
 
 
 def take_rows(table: jax.Array, ids: jax.Array) -> jax.Array:

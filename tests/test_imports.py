@@ -1,0 +1,37 @@
+"""What `import fnopt` costs, and the direction of the imports inside it."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import fnopt
+
+ROOT = Path(fnopt.__file__).parent
+LAYERS = {"params": 0, "sparse": 1, "optim": 2, "rules": 3, "interop": 4, "io": 5, "ops": 1, "display": 4, "plot": 4}
+
+
+def imports(file):
+    for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_one_way_and_avoid_jax_internals():
+    wrong = []
+    for file in ROOT.rglob("*.py"):
+        own = file.relative_to(ROOT).parts[0].removesuffix(".py")
+        for name in imports(file):
+            package, _, rest = name.partition(".")
+            other = rest.partition(".")[0]
+            upwards = package == "fnopt" and own in LAYERS and other != own and LAYERS.get(other, 9) >= LAYERS[own]
+            if upwards or "._src" in name:
+                wrong.append((file.name, name))
+    assert wrong == []
+
+
+def test_import_loads_no_optional_or_slow_package():
+    code = "import sys, fnopt; print(sorted({'flax', 'matplotlib', 'optax', 'treescope', 'tqdm'} & set(sys.modules)))"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"
