@@ -62,7 +62,7 @@ def history(
     else:
         chosen = paths.match(keys, series)
     panels: dict[str, dict[str, Any]] = {}
-    for key in sorted(chosen, key=lambda key: ("loss" not in key, "/" not in key, not key.endswith("/lr"))):
+    for key in sorted(chosen, key=_panel_order):
         owner, _, kind = key.rpartition("/")
         panels.setdefault(kind, {})[owner] = series[key]
     if not panels:
@@ -133,6 +133,11 @@ def _series(infos: Any) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         for key, value in info.items():
             points.setdefault(key, []).append((int(info.get("step", index)), float(value)))
     return {key: (np.array(own)[:, 0], np.array(own)[:, 1]) for key, own in points.items() if key != "step"}
+
+
+def _panel_order(key: str) -> tuple[bool, int]:
+    kind = key.rpartition("/")[2]
+    return "loss" not in key, [*_TITLES, kind].index(kind)
 
 
 def _touch_counts(batches: Iterable[Any], num_rows: int | None) -> tuple[np.ndarray, int]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+from jax.core import eval_context
 from treescope import rendering_parts, repr_lib
 
 from fnopt.display import facts
@@ -29,7 +30,7 @@ def render(value: Any, path: str | None, subtree_renderer: Any) -> Any:
 def _attributes(rows: Rows) -> dict[str, Any]:
     ids, values = facts.parts(rows)
     if facts.is_readable(ids):
-        with jax.core.eval_context():
+        with eval_context():
             ids = rows.ids
     elif facts.has_shape(ids):
         ids = jax.ShapeDtypeStruct(ids.shape, "int32")

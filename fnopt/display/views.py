@@ -1,5 +1,6 @@
 """What is shown of each kind of object."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -7,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
+from jax.core import eval_context
 
 from fnopt.display import facts
 from fnopt.display.outline import Line, Outline, by_path
@@ -49,7 +51,7 @@ def _packed(packed: Packed) -> Outline:
 
 @outline.register
 def _summary(table: Summary) -> Outline:
-    rows = (dict(zip(table.columns, cells)) for cells in table.cells())
+    rows = (dict[str, str](zip(table.columns, cells)) for cells in table.cells())
     entries = {path: _Entry(table[path], cells) for path, cells in zip(table, rows)}
     return _arrays("Summary", entries, ("shape", "dtype", "size", "norm", "rms", "min", "max", "note"))
 
@@ -76,7 +78,7 @@ def _touched(rows: Rows) -> str:
     ids = facts.parts(rows)[0]
     if not all(map(facts.is_readable, (ids, rows.values))) or ids.ndim != 1:
         return ""
-    with jax.core.eval_context():
+    with eval_context():
         return facts.count(facts.distinct_rows(rows).item(), "distinct row")
 
 
@@ -185,7 +187,7 @@ def _packed_entries(packed: Packed) -> dict[str, _Entry]:
     if not all(map(paths.is_array, buffers)):
         return {path: _Entry(None, {"offset": f"{offset:,}"}) for path, offset in packed.offsets.items()}
     note = {"note": "donated or deleted"} if any(map(facts.is_donated, buffers)) else {}
-    with jax.core.eval_context():
+    with eval_context() if all(map(facts.is_readable, buffers)) else contextlib.nullcontext():
         arrays = summary(facts.measurable(packed))
     return {path: _Entry(arrays[path], {"offset": f"{offset:,}", **note}) for path, offset in packed.offsets.items()}
 

@@ -1,5 +1,4 @@
 import html.parser
-import tracemalloc
 
 import jax
 import jax.numpy as jnp
@@ -134,7 +133,10 @@ def test_names_stay_text():
         page = Page(value)
         assert page.tags <= {"div", "style", "details", "summary", "b", "span"}
         assert kind == "rows" or HOSTILE in page.text
-        assert "<img" not in treescope.render_to_html(value, compressed=False, ignore_exceptions=False)
+        tags, parser = set(), html.parser.HTMLParser()
+        parser.handle_starttag = lambda tag, attrs, tags=tags: tags.add(tag)
+        parser.feed(treescope.render_to_html(value, compressed=False, ignore_exceptions=False))
+        assert "span" in tags and "img" not in tags
     assert "'a\\n\\x1b'" in Page(fnopt.Params({"a\n\x1b": np.ones(1)})).text
 
 
@@ -176,20 +178,16 @@ def test_a_state_of_axes():
     assert forms(fnopt.State(0, None, 0, None, 0))[0] == "State(step=0, stages=None, slots=0, ledgers=None, log=0)"
 
 
-def test_a_large_table_stays_on_its_devices():
+def test_a_large_table_stays_on_its_devices(monkeypatch):
     mesh = jax.make_mesh((2,), ("rows",))
-    # NumPy would have to allocate to join the shards, which tracemalloc sees.
-    tables = [fnopt.shard(fnopt.Params({"t": np.ones((2**16, 64), "f")}), mesh, {"t": jax.P("rows")}) for _ in "ab"]
-    assert "t (65536, 64) float32 16.8 MB 2048 shards of (32768, 64)" in Page(tables[0]).lines
-    tracemalloc.start()
-    try:
-        repr(tables[1]), tables[1]._repr_html_()
-        shown = tracemalloc.get_traced_memory()[1]
-        np.asarray(tables[1]["t"])
-        pulled = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert shown < 2**20 and pulled >= 2**24
+    params = fnopt.shard(fnopt.Params({"t": np.ones((2**14, 64), "f")}), mesh, {"t": jax.P("rows")})
+    pulled, kind = [], type(params["t"])
+    to_host = kind.__array__  # NumPy cannot view a sharded array, so it has to ask for a copy.
+    monkeypatch.setattr(kind, "__array__", lambda x, *args, **kw: pulled.append(x.size) or to_host(x, *args, **kw))
+    assert "t (16384, 64) float32 4.19 MB 1024 shards of (8192, 64)" in Page(params).lines
+    assert "(16384, 64)" in repr(params) and max(pulled, default=1) == 1
+    np.asarray(params["t"])
+    assert max(pulled) == 2**20
 
 
 def test_a_huge_array_is_not_read():
