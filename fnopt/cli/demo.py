@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import fnopt
 from fnopt.cli import corpus, demo_options, demo_report
@@ -17,8 +18,8 @@ add_arguments = demo_options.add_arguments
 
 
 def init_params(rows: int, vocabulary: int) -> dict[str, jax.Array]:
-    context = 0.1 * jax.random.normal(jax.random.key(0), (vocabulary, WIDTH))
-    return {"ngrams": jnp.zeros((rows, WIDTH)), "context": context}
+    context = np.random.default_rng(0).normal(0, 0.1, (vocabulary, WIDTH)).astype(np.float32)
+    return {"ngrams": jnp.zeros((rows, WIDTH)), "context": jnp.array(context)}
 
 
 def embed(params: dict[str, jax.Array], pieces: Any) -> jax.Array:

@@ -23,7 +23,7 @@ def pieces_of(word: str, rows: int) -> list[int]:
     """The rows of a word's 4- and 5-grams. The word's own row fills the other places, at least a quarter."""
     marked = f"<{word}>"
     grams = [marked[start : start + n] for n in (4, 5) for start in range(len(marked) - n + 1)]
-    grams = grams[:: 1 + len(grams) // (PIECES * 3 // 4 + 1)]
+    grams = grams[:: 1 + max(len(grams) - 1, 0) // (PIECES * 3 // 4)]
     return [zlib.crc32(gram.encode(errors="replace")) % rows for gram in (grams + [marked] * PIECES)[:PIECES]]
 
 

@@ -1,0 +1,86 @@
+import codecs
+import gzip
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fnopt.cli import corpus
+
+TEXT = "The café\u2019s \u201cgroß\u201d œuvre \u2014 it costs 5 \u20ac.\nNaïve readers don't mind.\n"
+WORDS = ["the", "café's", "groß", "œuvre", "it", "costs", "5", "naïve", "readers", "don't", "mind"]
+FORMS = {
+    "utf-8": TEXT.encode(),
+    "bom": TEXT.encode("utf-8-sig"),
+    "joined files with boms": b"".join(line.encode("utf-8-sig") for line in TEXT.splitlines(True)),
+    "crlf": TEXT.replace("\n", "\r\n").encode(),
+    "cr": TEXT.replace("\n", "\r").encode(),
+    "utf-16-le": codecs.BOM_UTF16_LE + TEXT.encode("utf-16-le"),
+    "utf-16-be": codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
+    "utf-16-le without a bom": TEXT.encode("utf-16-le"),
+    "utf-16-be without a bom": TEXT.encode("utf-16-be"),
+    "utf-32": TEXT.encode("utf-32"),
+    "windows-1252": TEXT.encode("cp1252"),
+    "one pasted windows-1252 byte": TEXT.encode().replace("ï".encode(), b"\xef"),
+    "decomposed accents": TEXT.replace("é", "e\u0301").encode(),
+    "no-break spaces": TEXT.replace(" ", "\u00a0").encode(),
+    "soft hyphens": TEXT.replace("readers", "read\u00aders").encode(),
+    "dos end of file": TEXT.encode() + b"\x1a",
+}
+BAD = {
+    "empty": (b"", "is empty"),
+    "blank": (codecs.BOM_UTF8 + b" \r\n", "is empty"),
+    "punctuation": (b"--- !!!", "has no words"),
+    "gzip": (gzip.compress(TEXT.encode(), mtime=0), "binary"),
+    "floats": (np.random.default_rng(0).random(500).tobytes(), "binary"),
+    "small integers": (np.arange(40, dtype=np.int16).tobytes(), "binary"),
+    "pdf": (b"%PDF-1.4\n1 0 obj\n", "binary"),
+    "cut utf-16": (TEXT.encode("utf-16")[:-1], "cut short"),
+    "windows-1251": (("\u0434\u043e\u043c " * 20).encode("cp1251"), "Save it as UTF-8"),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_way_of_saving_gives_the_same_words(tmp_path, form):
+    (file := tmp_path / "text.txt").write_bytes(FORMS[form])
+    assert corpus.read_words([file]) == WORDS
+
+
+@pytest.mark.parametrize("kind", BAD)
+def test_a_bad_file_is_named_even_after_a_good_one(tmp_path, kind):
+    data, message = BAD[kind]
+    (good := tmp_path / "good.txt").write_bytes(TEXT.encode())
+    (bad := tmp_path / "bad.txt").write_bytes(data)
+    with pytest.raises(ValueError, match=rf"bad\.txt: .*{message}"):
+        corpus.read_words([good, bad])
+
+
+def test_words_do_not_join_across_files(tmp_path):
+    for name in "ab":
+        (tmp_path / name).write_text(name)
+    assert corpus.read_words([tmp_path / "a", tmp_path / "b"]) == ["a", "b"]
+
+
+def test_other_scripts():
+    assert corpus.tokenize("हिन्दी भाषा, 中文ok") == ["हिन्दी", "भाषा", "中", "文", "ok"]
+
+
+@given(st.text(st.characters(exclude_categories=["Cc", "Cs"])), st.sampled_from(["utf-8", "utf-16", "utf-32"]))
+def test_any_text_survives_any_unicode_encoding(text, encoding):
+    assert corpus.decode(f"a {text}".encode(encoding)) == f"a {text}"
+    assert all(word.split() == [word] for word in corpus.tokenize(text))
+
+
+def test_vocabulary_and_ids():
+    words = list("cabacad")
+    assert corpus.vocabulary(words) == ["a", "c", "b", "d"]
+    assert corpus.vocabulary(words, min_count=2) == corpus.vocabulary(words, max_size=2) == ["a", "c"]
+    assert corpus.encode(words, ["a", "c"], unknown=2).tolist() == [1, 0, 2, 0, 1, 0, 2]
+
+
+def test_the_default_text_is_prose_from_the_reference_and_the_docstrings():
+    words = corpus.read_words()
+    text = " ".join(words)
+    assert len(words) > 150_000 and words.count("the") > 10 * words.count("self")
+    assert "assert statements are a convenient way" in text and "calendar printing functions" in text
