@@ -2,10 +2,14 @@
 
 from typing import TYPE_CHECKING, Any
 
+from fnopt.interop.serialization import register_params
+
 if TYPE_CHECKING:
     from fnopt.interop.train_state import TrainState
 
 __all__ = ["TrainState"]
+
+register_params()
 
 
 def __getattr__(name: str) -> Any:

@@ -87,12 +87,12 @@ def skip_nonfinite(opt: Any, *, name: str | None = None) -> Optimizer:
     return Optimizer(nodes.Guarded(guard, node_of(opt, "skip_nonfinite")))
 
 
-def exact(opt: Any) -> Optimizer:
+def exact(opt: Any, *, warn: bool = True) -> Optimizer:
     """Make stages act on every row at every step, as a dense optimizer does, at the cost of the rows touched.
 
     What they would have done to the other rows is applied when those are next read. So stored tables lag:
     take gradients with `train_step` or `opt.value_and_grad`, and call `opt.settle` before evaluating,
-    exporting or editing. A stage that has no closed form is run densely, with a warning.
+    exporting or editing. A stage that has no closed form is run densely, with a warning unless `warn` is off.
 
     >>> import fnopt, jax.numpy as jnp
     >>> opt = exact(fnopt.sgd(1.0, momentum=0.5))
@@ -102,7 +102,7 @@ def exact(opt: Any) -> Optimizer:
     >>> opt.settle(w, state)[0].tolist()  # Row 0 has coasted on.
     [-1.5, -1.0]
     """
-    return Optimizer(nodes.Exact(node_of(opt, "exact")))
+    return Optimizer(nodes.Exact(node_of(opt, "exact"), bool(warn)))
 
 
 def from_optax(tx: Any, rowwise: bool = False, *, name: str | None = None) -> Optimizer:

@@ -31,6 +31,7 @@ class Freeze:
 @dataclasses.dataclass(frozen=True)
 class Exact:
     inner: "Node"
+    warn: bool = True
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -106,8 +107,8 @@ def render(node: Node) -> str:
         case Freeze(inner, pattern, rows):
             mask = [f"rows=<{rows.value.sum():,} of {len(rows.value):,}>"] if rows else []
             return _call("freeze(", [render(inner), _pattern(pattern), *mask], ")")
-        case Exact(inner):
-            return _call("exact(", [render(inner)], ")")
+        case Exact(inner, warn):
+            return _call("exact(", [render(inner), *([] if warn else ["warn=False"])], ")")
         case Guarded(guard, inner):
             name = [] if guard.name == guard.kind else [f"name={guard.name!r}"]
             return _call("skip_nonfinite(", [render(inner), *name], ")")

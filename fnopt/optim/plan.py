@@ -42,6 +42,8 @@ class Leaf:
     dtype: np.dtype
     uses: tuple[Use, ...]
     frozen_rows: np.ndarray | None
+    quiet: frozenset[str] = frozenset()
+    """The exact stages that may step densely without a warning."""
 
     @functools.cached_property
     def rule(self) -> Use:
@@ -61,14 +63,17 @@ class Leaf:
     @functools.cached_property
     def has_ledger(self) -> bool:
         large = math.prod(self.shape) >= _LEDGER_MIN_SIZE and self.shape[0] >= _LEDGER_MIN_ROWS
-        return bool(self.idles) and large and self.dense_because is None
+        closed = not self.couples_rows and not any(isinstance(idle, str) for idle in self.idles.values())
+        return bool(self.idles) and large and closed
 
     @functools.cached_property
     def dense_because(self) -> tuple[str, str] | None:
-        """The stage that makes a step cost the whole table, and its reason."""
+        """The stage that makes a step cost the whole table, and its reason, if the user is to be told."""
         if self.couples_rows:
             return self.couples_rows.label, "it couples the rows, so every row is updated"
-        reasons = ((label, idle) for label, idle in self.idles.items() if isinstance(idle, str))
+        reasons = (
+            (label, idle) for label, idle in self.idles.items() if isinstance(idle, str) and label not in self.quiet
+        )
         return next(((label, f"`exact` has no closed form for it, as {why}") for label, why in reasons), None)
 
 
@@ -105,7 +110,7 @@ def make_plan(node: nodes.Node, params: PyTree) -> Plan:
     trainable = _trainable(everything)
     stages = nodes.labelled(node)
     builder = _Builder(params, trainable, iter(stages))
-    builder.place(node, [path for path, leaf in everything.items() if paths.is_array(leaf)], exact=False)
+    builder.place(node, [path for path, leaf in everything.items() if paths.is_array(leaf)], exact=None)
     if unmatched := [path for path in builder.unmatched if path in trainable and path not in builder.frozen]:
         raise ValueError(
             f"No pattern of by_path matches {paths.listing(unmatched)}. Add a last entry such as "
@@ -118,7 +123,8 @@ def make_plan(node: nodes.Node, params: PyTree) -> Plan:
         _check_order(path, uses)
         for use in uses:
             use.stage.verify(path, trainable[path], path in packed)
-        leaves[path] = Leaf(path, trainable[path].shape, trainable[path].dtype, uses, builder.frozen_rows.get(path))
+        array, frozen_rows = trainable[path], builder.frozen_rows.get(path)
+        leaves[path] = Leaf(path, array.shape, array.dtype, uses, frozen_rows, frozenset(builder.quiet))
     _warn_if_uphill(leaves)
     return Plan(stages, leaves, frozenset(builder.frozen), tuple(everything), structure)
 
@@ -149,12 +155,15 @@ class _Builder:
         self.frozen: set[str] = set()
         self.frozen_rows: dict[str, np.ndarray] = {}
         self.unmatched: list[str] = []
+        self.quiet: set[str] = set()
         self.packs = {path: node for path, node in paths.flatten(params, is_packed)[0].items() if is_packed(node)}
 
-    def place(self, node: nodes.Node, scope: list[str], exact: bool) -> None:
+    def place(self, node: nodes.Node, scope: list[str], exact: nodes.Exact | None) -> None:
         match node:
             case Stage():
-                use = Use(next(self.labels), node, exact)
+                use = Use(next(self.labels), node, exact is not None)
+                if exact and not exact.warn:
+                    self.quiet.add(use.label)
                 for path in scope:
                     self.uses.get(path, []).append(use)
             case nodes.Chain(parts):
@@ -178,7 +187,7 @@ class _Builder:
                     self.freeze(path, rows and rows.value)
                 self.place(inner, scope, exact)
             case nodes.Exact(inner):
-                self.place(inner, scope, exact=True)
+                self.place(inner, scope, exact=node)
             case nodes.Guarded(guard, inner):
                 self.place(guard, scope, exact)
                 self.place(inner, scope, exact)

@@ -12,6 +12,8 @@ from fnopt.optim.stage import Span
 from fnopt.params.paths import is_trainable
 
 _ROWS = 5
+# The sizes of the gradient in a run long enough to get past a warm-up or an accumulation.
+_FACTORS = np.array([0.5, 1.5, 1, 0.25, 1.75, 0.75, 1.25, 1], np.float32)
 
 
 def evaluate(function: Callable[..., Any], *args: np.ndarray) -> Any:
@@ -89,24 +91,34 @@ class Trials:
 
     @functools.cached_property
     def gains(self) -> np.ndarray | None:
-        """Each entry's mean output over its gradient: negative where the output is a step downhill."""
-        param, grad = samples((2, 3))
-        return _attempt(lambda: evaluate(lambda param, grad: self._updates(param, grad) / grad, param, grad))
+        """The nonzero outputs of some steps over their gradients: negative for a step downhill."""
+
+        def ratios(param: Any, grad: Any) -> Any:
+            updates, _ = self._history(param, grad, self._transformation.init(param))
+            return updates / (_FACTORS[:, None, None] * grad[None])
+
+        found = _attempt(lambda: evaluate(ratios, *samples((2, 3))))
+        return found[found != 0] if found is not None and found.any() else None
 
     def _updates(self, params: Any, grads: Any) -> Any:
         return self._run(params, grads, self._transformation.init(params))[0]
 
     def _run(self, params: Any, grads: Any, state: Any) -> tuple[Any, Any]:
-        """The mean update and the last state of enough steps to get past a warm-up or an accumulation."""
-
-        def one(state: Any, factor: jax.Array) -> tuple[Any, Any]:
-            scaled = jax.tree.map(lambda grad: grad * factor, grads)
-            updates, new = self._transformation.update(scaled, state, params, value=factor)
-            return jax.tree.map(lambda a, b: jnp.asarray(a, b.dtype), new, state), updates
-
-        factors = np.float32([0.5, 1.5, 1, 0.25, 1.75, 0.75, 1.25, 1])
-        state, updates = jax.lax.scan(one, jax.tree.map(jnp.asarray, state), factors)
+        """The mean update and the last state."""
+        updates, state = self._history(params, grads, state)
         return jax.tree.map(lambda update: update.mean(0), updates), state
+
+    def _history(self, params: Any, grads: Any, state: Any) -> tuple[Any, Any]:
+        """Every update of a short run, and its last state."""
+
+        def one(carry: Any, factor: jax.Array) -> tuple[Any, Any]:
+            scaled = jax.tree.map(lambda grad: grad * factor, grads)
+            updates, state = self._transformation.update(scaled, carry[1], carry[0], value=factor)
+            new = jax.tree.map(jnp.add, carry[0], updates), state
+            return jax.tree.map(lambda a, b: jnp.asarray(a, b.dtype), new, carry), updates
+
+        (_, state), updates = jax.lax.scan(one, jax.tree.map(jnp.asarray, (params, state)), _FACTORS)
+        return updates, state
 
 
 def _attempt(experiment: Callable[[], Any]) -> Any:
