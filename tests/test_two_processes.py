@@ -22,6 +22,14 @@ ROOT = Path(__file__).parents[1]
 ROWS, EVERY = 20_000, 3  # More rows than twice a batch's ids, so that the table is stepped by rows.
 
 
+@pytest.fixture(autouse=True)
+def bytecode(tmp_path_factory, monkeypatch):
+    """Where writing bytecode is off, each of the eight processes would spend seconds compiling JAX's source."""
+    if sys.dont_write_bytecode:
+        monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+        monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path_factory.getbasetemp() / "bytecode"))
+
+
 @contextlib.contextmanager
 def example(*arguments):
     """The running example. Its process group is ended if it hangs or the test fails."""
