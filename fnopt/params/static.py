@@ -1,12 +1,11 @@
 """`jax.jit` for trees that also hold things other than arrays, as Equinox models do."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import numpy as np
-from jax.tree_util import PyTreeDef
 
 from fnopt.params.paths import PyTree
 
@@ -67,7 +66,7 @@ class Jitted:
 
     def __init__(self, function: Callable[..., Any], models: int, **options: Any) -> None:
         self._models, self._options = models, options
-        self._needed: dict[PyTreeDef, frozenset[int]] = {}  # The positions of static numbers among the leaves.
+        self._needed: dict[Hashable, frozenset[int]] = {}  # The positions of static numbers among the leaves.
         self._returns_statics = False
 
         def traceable(*args: Any, **kwargs: Any) -> Any:

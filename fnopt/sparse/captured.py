@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import jax
+import jax.core
 import numpy as np
 
 _LIBRARIES = tuple(
@@ -73,6 +74,8 @@ class Snapshot:
             return [item.func, item.args, item.keywords]
         if isinstance(item, types.MethodType):
             return [item.__self__, item.__func__]
+        if isinstance(item, property | staticmethod | classmethod):
+            return [item.fget if isinstance(item, property) else item.__func__]
         if isinstance(item, types.FunctionType):
             return self._inside_function(item)
         if isinstance(item, types.ModuleType):

@@ -102,7 +102,7 @@ class Interpreter:
         blamed: dict[int, Cause] = {}
 
         def body(carry: list[Any], x: list[Any]) -> tuple[list[Any], Any]:
-            noted = [Noted(value, mark and Sparse(carry=mark)) for value, mark in zip(carry, marks)]
+            noted = [Noted(value, Sparse(carry=mark) if mark else None) for value, mark in zip(carry, marks)]
             results = self.run(eqn.params["jaxpr"], [*constants, *noted, *map(Noted, x)])
             added = {}
             for i, (mark, (_, note)) in enumerate(zip(marks, results)):

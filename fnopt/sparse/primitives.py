@@ -1,7 +1,7 @@
 """How each first-order primitive passes notes on. A rule returns None where it knows nothing."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -81,7 +81,8 @@ def _map_parts(note: Sparse, function: RowFunction) -> Sparse:
 
 def _row_function(eqn: JaxprEqn, inputs: list[Noted], index: int, linear: bool) -> RowFunction | None:
     """What the equation does to any block of rows of operand `index`, if it treats all rows alike."""
-    primitive, result = eqn.primitive, eqn.outvars[0].aval
+    primitive = eqn.primitive
+    result, *operands = (cast(jax.ShapeDtypeStruct, var.aval) for var in (*eqn.outvars, *eqn.invars))
     if not jnp.issubdtype(result.dtype, jnp.inexact):
         return None
     if primitive is lax.convert_element_type_p:
@@ -94,7 +95,7 @@ def _row_function(eqn: JaxprEqn, inputs: list[Noted], index: int, linear: bool) 
     if scales or (not linear and primitive in (lax.add_p, lax.sub_p)):
         other = inputs[1 - index].value
         if np.shape(other)[:1] in ((), (1,)):
-            other = replicate(jnp.asarray(other, eqn.invars[1 - index].aval.dtype))
+            other = replicate(jnp.asarray(other, operands[1 - index].dtype))
             apply = {lax.mul_p: jnp.multiply, lax.div_p: jnp.divide, lax.add_p: jnp.add}.get(primitive, jnp.subtract)
             return lambda rows: apply(rows, other) if index == 0 else apply(other, rows)
     return None

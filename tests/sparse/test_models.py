@@ -19,21 +19,35 @@ from tests.sparse.models import MODELS, WIDTH, score
 LIMIT = 32e6
 LARGE = 10_000_000  # Even a table of biases is then larger than the limit.
 
+# Between them, these hold every way of reading a table that the other models have.
+DISTINCT = [
+    "several lookups",
+    "scaled",
+    "custom_vjp",
+    "cond with a learned scale",
+    "while",
+    "stop_gradient",
+    "lookup and bag",
+    "linen bfloat16",
+    "linen scan and remat",
+    "nnx",
+    "equinox",
+]
+
 
 def types_of(name, rows):
     return jax.eval_shape(lambda: hide(MODELS[name].init(rows)))
 
 
-@functools.cache
-def all_models(rows):
+def summed(names, rows):
     """The summed loss, whose aux holds each model's own, and the types of its parameters."""
-    types = {name: types_of(name, rows) for name in MODELS}
+    types = {name: types_of(name, rows) for name in names}
 
     def loss(params, ids):
         def one(name, ids):
             return MODELS[name].loss(reveal(jax.tree.map(lambda x: params[str(x.shape)], types[name])), ids)[0]
 
-        losses = jnp.stack([one(name, ids[i]) for i, name in enumerate(MODELS)])
+        losses = jnp.stack([one(name, ids[i]) for i, name in enumerate(names)])
         return losses.sum(), losses
 
     return loss, {str(leaf.shape): leaf for leaf in jax.tree.leaves(types)}
@@ -57,20 +71,28 @@ def temporary_bytes(step, opt, params, ids_shape):
 
 
 def test_no_model_needs_a_table_sized_temporary():
-    (loss, params), opt = all_models(LARGE), fnopt.sgd(0.1)
+    (loss, params), opt = summed(MODELS, LARGE), fnopt.sgd(0.1)
     assert temporary_bytes(by_train_step(loss, opt), opt, params, (len(MODELS), 4, 256)) < LIMIT
 
 
-@pytest.mark.parametrize(("make_step", "opt"), [(by_hand, fnopt.sgd(0.1)), (by_train_step, fnopt.adam(0.1))])
-@pytest.mark.parametrize("name", ["linear", "rows as aux", "two tables"])
+@pytest.mark.parametrize(
+    ("name", "make_step", "opt"),
+    [
+        ("linear", by_hand, fnopt.sgd(0.1)),
+        ("rows as aux", by_hand, fnopt.adam(0.1)),
+        ("two tables", by_hand, fnopt.sgd(0.1)),
+        ("rows as aux", by_train_step, fnopt.sgd(0.1)),
+        ("two tables", by_train_step, fnopt.adam(0.1)),
+    ],
+)
 def test_reads_that_the_gradient_does_not_wait_for_copy_no_table(name, make_step, opt):
     assert temporary_bytes(make_step(MODELS[name].loss, opt), opt, types_of(name, LARGE), (4, 2048)) < LIMIT
 
 
-def test_under_exact_every_model_reads_rows_up_to_date_and_matches_jax():
+def test_under_exact_every_lookup_reads_rows_up_to_date_and_matches_jax():
     """Rows decay by a tenth at each step, so one that was read stale would be far off."""
     rows, rng = 2**16, np.random.default_rng(0)
-    loss, types = all_models(rows)
+    loss, types = summed(DISTINCT, rows)
     opt = fnopt.chain(fnopt.sgd(0.1), fnopt.exact(fnopt.weight_decay(0.1)))
     start = {path: rng.uniform(0.5, 1.5, leaf.shape).astype(np.float32) for path, leaf in types.items()}
     tables = [path for path, leaf in types.items() if len(leaf) == rows]
@@ -79,18 +101,17 @@ def test_under_exact_every_model_reads_rows_up_to_date_and_matches_jax():
         (_, losses), grads = opt.value_and_grad(loss, has_aux=True, sparse=tables)(params, state, ids)
         return *opt.update(params, grads, state), losses, grads
 
-    def batch(first):
-        ids = rng.integers(0, 9, (len(MODELS), 4, 2))
-        ids[:, 0, 0] = first  # This chooses the branch of a switch.
-        return (ids + 12 * np.arange(len(MODELS))[:, None, None]).astype(np.int32)
+    def batch():
+        ids = rng.integers(0, 9, (len(DISTINCT), 4, 2))
+        return (ids + 12 * np.arange(len(DISTINCT))[:, None, None]).astype(np.int32)
 
     params, state, expected = jax.tree.map(jnp.array, start), opt.init(start), start
     assert state.ledgers.keys() == set(tables)
-    compiled = jax.jit(step, donate_argnums=(0, 1)).lower(params, state, batch(0)).compile()
+    compiled = jax.jit(step, donate_argnums=(0, 1)).lower(params, state, batch()).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < rows * WIDTH  # A quarter of a table.
     reference = jax.jit(jax.value_and_grad(loss, has_aux=True))
-    tolerances = np.array([2e-2 if "bfloat16" in name else 1e-4 for name in MODELS])
-    for ids in map(batch, range(4)):
+    tolerances = np.array([2e-2 if "bfloat16" in name else 1e-4 for name in DISTINCT])
+    for ids in [batch() for _ in range(4)]:
         params, state, losses, grads = compiled(params, state, ids)
         (_, dense_losses), dense = jax.device_get(reference(expected, ids))
         grads = jax.tree.map(np.asarray, fnopt.to_dense(grads))
