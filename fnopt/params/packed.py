@@ -137,7 +137,7 @@ class Packed(_Store):
 
     def _read(self, slot: Slot) -> Any:
         buffer = self._children[slot.dtype.name]
-        return _shaped(buffer[..., slot.offset : slot.offset + slot.size], slot)
+        return None if buffer is None else _shaped(buffer[..., slot.offset : slot.offset + slot.size], slot)
 
     def _read_all(self) -> dict[str, Any]:
         found = {}
@@ -274,6 +274,8 @@ def _shaped(flat: Any, slot: Slot) -> Any:
 
 
 def _split(buffer: Any, slots: list[Slot]) -> dict[str, Any]:
+    if buffer is None:  # The gradient of a buffer that is not trained.
+        return dict.fromkeys(slot.path for slot in slots)
     if isinstance(buffer, jax.ShapeDtypeStruct):
         return {s.path: jax.ShapeDtypeStruct(buffer.shape[:-1] + s.shape, buffer.dtype) for s in slots}
     if isinstance(buffer, np.ndarray):

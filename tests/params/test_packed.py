@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fnopt import Params, pack
+from fnopt import Params, grad, pack, summary
 from fnopt.params.packed import close_packed, open_packed
 
 MARIAN = json.loads((Path(__file__).parents[1] / "data/params/marian_stores.json").read_text())
@@ -75,13 +75,20 @@ def test_the_gradient_has_the_same_layout(tree):
         return (dense["a"] ** 3).sum() + dense.unpack()["z"][0][1].sum() * params["x"]
 
     params = {"dense": pack(tree, align=16), "x": jnp.float32(5)}
-    grad = jax.grad(loss, allow_int=True)
-    opened = jax.jit(lambda p: close_packed(grad(open_packed(p))))(params)
+    plain = jax.grad(loss, allow_int=True)
+    opened = jax.jit(lambda p: close_packed(plain(open_packed(p))))(params)
     assert jax.tree.structure(opened) == jax.tree.structure(params)
-    for found in (opened, grad(params)):
+    for found in (opened, plain(params)):
         assert found["dense"].buffers["float32"].tolist() == [3, 12, 0, 0, 0, 0, 0, 5, 5, 5, 0, 0]
         assert found["dense"].unpack()["a"].tolist() == [3, 12]
     assert opened["dense"].buffers["int32"].tolist() == [0, 0, 0, 0]
+
+
+def test_a_gradient_can_be_read_although_integer_buffers_have_none(tree):
+    grads = grad(lambda packed: packed["a"][packed["n"]].sum())(pack(tree))
+    assert grads.unpack()["a"].tolist() == [1, 1]
+    assert grads.unpack()["n"] is grads["n"] is None
+    assert list(summary(grads)) == ["a", "z/0"]
 
 
 def test_close_inverts_open_and_both_leave_other_trees_alone(tree):
