@@ -75,7 +75,7 @@ def test_a_tied_output_layer_is_dense_and_an_unused_leaf_is_zero():
 
 @pytest.mark.parametrize("rows", [1, 3, 1000])
 def test_the_kind_of_gradient_does_not_depend_on_sizes(rows):
-    table, ids = jax.ShapeDtypeStruct((rows, 3), float), jax.ShapeDtypeStruct((3,), int)
+    table, ids = jax.ShapeDtypeStruct((rows, 3), jnp.float32), jax.ShapeDtypeStruct((3,), jnp.int32)
     assert isinstance(jax.eval_shape(fnopt.grad(lambda w, ids: score(w[ids])), table, ids), fnopt.Rows)
 
 
