@@ -1,6 +1,5 @@
 """The benchmark runs and judges rightly. These sizes say nothing about speed."""
 
-import importlib.util
 import json
 import shutil
 import sys
@@ -15,7 +14,6 @@ from benchmarks.problems import Table
 from benchmarks.workloads import Target, versus, workloads
 
 TOY = workloads(toy=True)
-HAS_TORCH = importlib.util.find_spec("torch") is not None
 needs_cc = pytest.mark.skipif(not shutil.which("cc"), reason="no C compiler")
 
 
@@ -30,6 +28,8 @@ def test_the_command_writes_a_table_json_and_a_plot(tmp_path, monkeypatch, capsy
     chosen = [versus(table, "sgd", ["optax", "torch", "c"], optax=[0.001, 1e6], c=[1])]
     monkeypatch.setattr(command, "workloads", lambda toy=False: {"rows": chosen})
     monkeypatch.setenv("CC", str(tmp_path / "no-compiler"))
+    (tmp_path / "torch.py").write_text("raise ImportError('hidden from the worker')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     arguments = ["--only", "rows", "--toy", "--rounds=3", "--out", str(tmp_path), "--peer-python", sys.executable]
     assert command.main(arguments) == 0
 
@@ -38,7 +38,7 @@ def test_the_command_writes_a_table_json_and_a_plot(tmp_path, monkeypatch, capsy
     ours, optax, torch, c = results["results"]
     assert ours["quartiles"][0] <= ours["seconds"] <= ours["quartiles"][1] and ours["compile_seconds"] > 0
     assert optax["agrees"] and "no C compiler" in c["absent"]
-    assert torch["agrees"] if HAS_TORCH else "torch" in torch["absent"]
+    assert torch["absent"] == "hidden from the worker"
     assert [target["verdict"] for target in results["targets"][:3]] == ["met", "MISSED", "not measured"]
     assert results["targets"][0]["ratio"] == optax["seconds"] / ours["seconds"]
     assert files[".txt"].read_text() in capsys.readouterr().out

@@ -24,6 +24,7 @@ _MARKS = {
 }
 _CONTROL = re.compile("[\x00-\x07\x0e-\x19\x1c-\x1f]")
 _STRAY_BYTE = re.compile("[\udc80-\udcff]")
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _IDEOGRAPHS = "\u3400-\u9fff"
 # Curly apostrophes become plain ones. Soft hyphens and byte-order marks vanish.
 _PLAIN = str.maketrans({"\u2019": "'", "\u00ad": None, "\ufeff": None})
@@ -66,7 +67,7 @@ def tokenize(text: str) -> list[str]:
     >>> tokenize("Don't panic: it's a CAFÉ_2!")
     ["don't", 'panic', "it's", 'a', 'café', '2']
     """
-    text = unicodedata.normalize("NFKC", text.translate(_PLAIN)).lower()
+    text = unicodedata.normalize("NFKC", _COLOUR.sub("", text).translate(_PLAIN)).lower()
     marks = "".join(c for c in set(text) if unicodedata.category(c).startswith("M"))  # They are not in \w.
     letter = rf"[^\W_{_IDEOGRAPHS}]"
     run = rf"{letter}(?:{letter}|[{marks}])*" if marks else rf"{letter}+"
@@ -111,7 +112,7 @@ def _wide_encoding(data: bytes) -> str | None:
             return encoding
     units = np.frombuffer(data, "<u2", min(len(data) // 2, 1 << 12))
     little, big = (np.isin(units, [ord(c) << shift for c in " \n\r\t"]).sum() for shift in (0, 8))
-    if max(little, big) > len(units) / 50:
+    if max(little, big) > len(units) / 50 and data.count(0) > 1:
         return "utf-16-le" if little > big else "utf-16-be"
     return None
 

@@ -26,6 +26,7 @@ FORMS = {
     "decomposed accents": TEXT.replace("é", "e\u0301").encode(),
     "no-break spaces": TEXT.replace(" ", "\u00a0").encode(),
     "soft hyphens": TEXT.replace("readers", "read\u00aders").encode(),
+    "terminal colours": f"\x1b[1;32m{TEXT}\x1b[0m".encode(),
     "dos end of file": TEXT.encode() + b"\x1a",
 }
 BAD = {
@@ -35,6 +36,7 @@ BAD = {
     "gzip": (gzip.compress(TEXT.encode(), mtime=0), "binary"),
     "floats": (np.random.default_rng(0).random(500).tobytes(), "binary"),
     "small integers": (np.arange(40, dtype=np.int16).tobytes(), "binary"),
+    "a zero byte": (b"a \0b", "it is binary"),
     "pdf": (b"%PDF-1.4\n1 0 obj\n", "binary"),
     "cut utf-16": (TEXT.encode("utf-16")[:-1], "cut short"),
     "windows-1251": (("\u0434\u043e\u043c " * 20).encode("cp1251"), "Save it as UTF-8"),
