@@ -43,7 +43,7 @@ plugins:
             members_order: source
             merge_init_into_class: true
             separate_signature: true
-            line_length: 88
+            line_length: 72
             show_bases: false
             show_root_heading: true
             show_source: false

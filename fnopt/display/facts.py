@@ -11,6 +11,7 @@ from jax.core import Tracer
 
 from fnopt.optim.state import State
 from fnopt.params import paths
+from fnopt.params.summary import _count as count
 from fnopt.sparse.rows import Rows
 
 _MOST_MEASURED = 2**28  # Values. A larger array may be a mapped file, which measuring would read from the disk.
@@ -19,10 +20,6 @@ _MOST_MEASURED = 2**28  # Values. A larger array may be a mapped file, which mea
 def name(text: str) -> str:
     """A user's name as it is, or quoted if it is empty or holds control characters."""
     return text if text and text.isprintable() else repr(text)
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def has_shape(leaf: Any) -> bool:
