@@ -55,7 +55,10 @@ class Foreign(Stage):
     parts: tuple[Any, ...]
     rowwise: bool
     phase: ClassVar = "grad"
-    kind: ClassVar = "from_optax"
+
+    @property
+    def kind(self) -> str:
+        return "from_optax"
 
     @functools.cached_property
     def _joined(self) -> Any:

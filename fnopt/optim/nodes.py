@@ -39,7 +39,10 @@ class Guard(Stage):
     """Stands before the stages that `skip_nonfinite` wraps. The engine does the skipping."""
 
     phase: ClassVar = "guard"
-    kind: ClassVar = "skip_nonfinite"
+
+    @property
+    def kind(self) -> str:
+        return "skip_nonfinite"
 
     def init_shared(self, scope: Any) -> Arrays:
         return {"skips": jnp.zeros((), jnp.int32)}

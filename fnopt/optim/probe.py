@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 
@@ -117,7 +118,7 @@ class Trials:
             new = jax.tree.map(jnp.add, carry[0], updates), state
             return jax.tree.map(lambda a, b: jnp.asarray(a, b.dtype), new, carry), updates
 
-        (_, state), updates = jax.lax.scan(one, jax.tree.map(jnp.asarray, (params, state)), _FACTORS)
+        (_, state), updates = jax.lax.scan(one, jax.tree.map(jnp.asarray, (params, state)), jnp.asarray(_FACTORS))
         return updates, state
 
 

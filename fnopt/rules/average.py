@@ -23,8 +23,11 @@ class Average(Stage):
     decay: Any
     every: int
     phase: ClassVar = "param"
-    kind: ClassVar = "average"
     is_average: ClassVar = True
+
+    @property
+    def kind(self) -> str:
+        return "average"
 
     def mass(self, samples: jax.Array) -> jax.Array:
         """The total weight of the latest `samples` samples."""

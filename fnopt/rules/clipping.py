@@ -17,7 +17,10 @@ from fnopt.rules.roots import sqrt
 class _ClipByGlobalNorm(Stage):
     max_norm: Any
     phase: ClassVar = "grad"
-    kind: ClassVar = "clip_by_global_norm"
+
+    @property
+    def kind(self) -> str:
+        return "clip_by_global_norm"
 
     def init_shared(self, scope: Scope) -> Arrays:
         return {"norm": jnp.zeros((), jnp.float32), "clips": jnp.zeros((), jnp.int32)}
@@ -46,7 +49,7 @@ def clip_by_global_norm(max_norm: Scalar, *, name: str | None = None) -> Optimiz
     >>> w.tolist(), opt.info(state)["clip_by_global_norm/norm"].item()
     ([-1.5, -2.0], 5.0)
     """
-    kind = _ClipByGlobalNorm.kind
+    kind = "clip_by_global_norm"
     return Optimizer(_ClipByGlobalNorm(name=stage_name(kind, name), max_norm=positive(kind, "max_norm", max_norm)))
 
 
@@ -55,7 +58,10 @@ class _ClipByValue(Stage):
     low: Any
     high: Any
     phase: ClassVar = "grad"
-    kind: ClassVar = "clip_by_value"
+
+    @property
+    def kind(self) -> str:
+        return "clip_by_value"
 
     def prepare(self, shared: Arrays, now: Now) -> tuple[Any, Arrays, Arrays]:
         return None, shared, {p: jnp.clip(g, self.low, self.high).astype(g.dtype) for p, g in now.grads.items()}
@@ -69,7 +75,7 @@ def clip_by_value(limit: Scalar, high: Scalar | None = None, *, name: str | None
     >>> opt.update(w, jnp.array([3.0, -0.5]), opt.init(w))[0].tolist()
     [-1.0, 0.5]
     """
-    kind = _ClipByValue.kind
+    kind = "clip_by_value"
     low = -positive(kind, "limit", limit) if high is None else scalar(kind, "limit", limit)
     top = -low if high is None else scalar(kind, "high", high)
     if (is_known(low) and not low <= 0) or (is_known(top) and not top >= 0):

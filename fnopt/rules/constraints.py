@@ -15,7 +15,10 @@ from fnopt.optim.stage import Arrays, Idle, Now, Span, Stage
 class _WeightDecay(Stage):
     d: Any
     phase: ClassVar = "param"
-    kind: ClassVar = "weight_decay"
+
+    @property
+    def kind(self) -> str:
+        return "weight_decay"
 
     def prepare(self, shared: Arrays, now: Now) -> tuple[Any, Arrays, Arrays]:
         return at_step(self.d, now.step), shared, now.grads
@@ -50,7 +53,10 @@ class _Constraint(Stage):
 class _ClipParams(_Constraint):
     low: Any
     high: Any
-    kind: ClassVar = "clip_params"
+
+    @property
+    def kind(self) -> str:
+        return "clip_params"
 
     def apply(self, param: jax.Array, grad: Any, slots: Arrays, context: Any) -> tuple[jax.Array, Any, Arrays]:
         return jnp.clip(param, self.low, self.high).astype(param.dtype), grad, slots
@@ -74,7 +80,10 @@ def clip_params(low: Scalar | None, high: Scalar | None, *, name: str | None = N
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class _MaxNorm(_Constraint):
     radius: Any
-    kind: ClassVar = "max_norm"
+
+    @property
+    def kind(self) -> str:
+        return "max_norm"
 
     def span(self, ndim: int) -> Span:
         return "row"

@@ -23,7 +23,7 @@ def _rmsprop_slots(param: jax.Array, values: Mapping[str, Any]) -> dict[str, Any
 
 
 def _rmsprop_idle(values: Mapping[str, Any]) -> Idle:
-    fade = dict.fromkeys(("nu", "mu") if values["centered"] else ("nu",), values["decay"])
+    fade: dict[str, Any] = dict.fromkeys(("nu", "mu") if values["centered"] else ("nu",), values["decay"])
     return momentum_idle(values, rate_inside=True, fade=fade)
 
 

@@ -37,7 +37,7 @@ def cyclical(low: Scalar, high: Scalar, half_period: Scalar, gamma: Scalar = 1.0
     [1.0, 2.0, 3.0, 2.0, 1.0, 2.0]
     """
     low = number("cyclical", "low", low, low=0)
-    high = number("cyclical", "high", high, low=low if is_known(low) else 0)
+    high = number("cyclical", "high", high, low=float(low) if is_known(low) else 0)
     gamma = number("cyclical", "gamma", gamma, low=0)
     if is_known(gamma) and gamma > 1:
         raise ValueError(f"cyclical needs gamma to be at most 1, but got {gamma}.")

@@ -166,3 +166,8 @@ def test_the_first_matching_pattern_wins_and_a_hidden_one_warns():
     opt = fnopt.by_path({"*": fnopt.sgd(0.1), "b": fnopt.sgd(1.0)})
     with pytest.warns(UserWarning, match="'b' of by_path gets no leaf"):
         assert_close(steps(opt, ONES, ONES)[0], {"a": 0.9, "b": 0.9})
+
+
+def test_exact_can_step_densely_without_a_warning():
+    opt = fnopt.exact(fnopt.chain(fnopt.sgd(1.0), fnopt.clip_params(None, 0.5)), warn=False)
+    assert steps(opt, np.ones(9, "f"), Rows([0], [1.0], 9))[0].tolist() == [0] + [0.5] * 8
