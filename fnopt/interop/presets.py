@@ -103,7 +103,7 @@ def dynet(
     if unknown := sorted(hyperparameters.keys() - defaults.keys()):
         raise TypeError(f"DyNet's {trainer} has no hyperparameter {unknown[0]!r}. It has {', '.join(defaults)}.")
     rule = build(defaults | hyperparameters)
-    stages = [rule if sparse else exact(rule)]
+    stages = [rule if sparse else exact(rule, warn=False)]
     if average is not None:
         stages.append(_dynet_average(average))
     if weight_decay != 0:

@@ -15,14 +15,30 @@ from fnopt.optim.plan import Leaf, Plan
 from fnopt.optim.sharding import automatic
 from fnopt.optim.stage import Arrays, Now
 from fnopt.optim.state import State, fresh, put, take
+from fnopt.optim.tables import Gradient
 from fnopt.sparse.mesh import take_rows
 from fnopt.sparse.notes import Noted, Table
 
 
-def update(plan: Plan, params: Arrays, state: State, grads: Arrays, extra: Mapping[str, Any]) -> tuple[Arrays, State]:
-    """Merge repeated ids, prepare every stage, then step each leaf that has a gradient."""
-    shares = {path: take(plan.leaves[path], params, state) for path in grads}
-    forms = {path: tables.restrict(plan.leaves[path], grads[path], params[path], shares[path][1]) for path in grads}
+def restrict(plan: Plan, params: Arrays, state: State, grads: Arrays) -> dict[str, Gradient]:
+    """The first half of a step, which only reads: bring each gradient into the form that is cheapest to apply."""
+    forms = {}
+    for path, grad in grads.items():
+        leaf = plan.leaves[path]
+        form = tables.restrict(leaf, grad, params[path], take(leaf, params, state)[1])
+        if form.is_raw:  # Here the rate fuses with the backward pass. Before the scatter it would be a pass of its own.
+            label, rule, _ = leaf.rule
+            context = rule.prepare(state.stages[label], Now(state.step, plan.scope(label, params), {}, {}))[0]
+            form = form._replace(values=rule.apply(jnp.zeros_like(form.values), form.values, {}, context)[0])
+        forms[path] = form
+    return forms
+
+
+def update(
+    plan: Plan, params: Arrays, state: State, forms: dict[str, Gradient], extra: Mapping[str, Any]
+) -> tuple[Arrays, State]:
+    """The second half: prepare every stage, then step each leaf that has a gradient."""
+    shares = {path: take(plan.leaves[path], params, state) for path in forms}
     values = {path: form.values for path, form in forms.items()}
     verdicts, state = health.inspect(plan, values, state)
 

@@ -1,6 +1,7 @@
 """`Optimizer`: what every rule, stage and combinator returns."""
 
 import functools
+import math
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -200,9 +201,14 @@ class Optimizer:
         check_layout(bound.plan, bound.arrays, state)
         return bound
 
-    def _step(self, bound: Bound, state: State, grads: PyTree, extra: Mapping[str, Any]) -> tuple[PyTree, State]:
+    def _restrict(self, bound: Bound, state: State, grads: PyTree) -> Arrays:
         given = gradients.by_leaf(bound.plan, grads)
-        self._warn_if_dense(bound.plan, [path for path, grad in given.items() if paths.is_sparse(grad)])
+        sparse = [path for path, grad in given.items() if paths.is_sparse(grad)]
+        self._warn_if_dense(bound.plan, sparse)
+        _warn_if_widened(bound.plan, state, sparse)
+        return engine.restrict(bound.plan, bound.arrays, state, given)
+
+    def _apply(self, bound: Bound, state: State, given: Arrays, extra: Mapping[str, Any]) -> tuple[PyTree, State]:
         statics = {key: value for key, value in extra.items() if callable(value)}
 
         def update(plan: Plan, arrays: Arrays, state: State, given: Arrays, traced: Any) -> Any:
@@ -247,7 +253,8 @@ class Optimizer:
     @functools.cached_property
     def _jitted_update(self) -> InPlace:
         def update(params: PyTree, state: State, grads: PyTree, /, **extra: Any) -> tuple[PyTree, State]:
-            return self._step(self._bind_state(params, state, "update"), state, grads, extra)
+            bound = self._bind_state(params, state, "update")
+            return self._apply(bound, state, self._restrict(bound, state, grads), extra)
 
         return InPlace(update, models=2, results=2)
 
@@ -299,6 +306,20 @@ class Optimizer:
 
     def __repr__(self) -> str:
         return nodes.render(self._node)
+
+
+def _warn_if_widened(plan: Plan, state: State, sparse: list[str]) -> None:
+    if jax.__version_info__ >= (0, 11) or jax.default_backend() != "cpu":
+        return
+    for path in sparse:
+        leaf = plan.leaves[path]
+        arrays = [leaf, *jax.tree.leaves([own.get(path) for own in state.slots.values()])]
+        if math.prod(leaf.shape) >= 2**22 and any(array.dtype == jnp.bfloat16 for array in arrays):
+            warnings.warn(
+                f"On CPU, JAX 0.10 converts all of a bfloat16 array to write any row of it, so each step on {path!r} "
+                "costs the whole table. Use JAX 0.11 or later, or store it in float32 or float16.",
+                stacklevel=2,
+            )
 
 
 def _like(old: Any, value: Any) -> jax.Array:

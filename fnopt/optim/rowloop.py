@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import jax.core
 from jax import lax
 
 from fnopt.sparse.distinct import at

@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
+import jax.core
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding
 
 from fnopt.optim.foreign import owner_of

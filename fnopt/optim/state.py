@@ -11,6 +11,7 @@ from fnopt.optim.block import Block, Books
 from fnopt.optim.plan import Leaf, Plan
 from fnopt.optim.stage import SCALARS, Arrays
 from fnopt.params import paths
+from fnopt.params.static import holds_only_arrays
 
 
 class State(NamedTuple):
@@ -29,6 +30,9 @@ class State(NamedTuple):
     slots: dict[str, dict[str, Arrays]]
     ledgers: dict[str, Arrays]
     log: Arrays
+
+
+holds_only_arrays(State)
 
 
 def path_code(path: str) -> int:

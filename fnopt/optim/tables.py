@@ -20,17 +20,21 @@ from fnopt.sparse.rows import Rows, along_rows
 class Gradient(NamedTuple):
     """A leaf's gradient, in at least float32 and zero on frozen rows, in one of three forms.
 
-    Whole: `ids` is None. Merged: the first `count` ids are distinct, and the rest are filler with zero
-    values. Raw: `count` is None, and ids may repeat. `touched` marks the rows that the batch named, where
-    there are others.
+    Whole: `ids` is None. Merged: the first `used` ids are distinct, and the rest are filler with zero
+    values. Raw: `used` is None, ids may repeat, and the values become the step itself. `touched` marks the
+    rows that the batch named, where there are others.
     """
 
     values: jax.Array
     ids: jax.Array | None = None
-    count: jax.Array | None = None
+    used: Any = None
     touched: jax.Array | None = None
     written: Any = None
     """How many rows `info` reports."""
+
+    @property
+    def is_raw(self) -> bool:
+        return self.ids is not None and self.used is None
 
 
 def restrict(leaf: Leaf, grad: Any, param: jax.Array, books: Books) -> Gradient:
@@ -38,7 +42,9 @@ def restrict(leaf: Leaf, grad: Any, param: jax.Array, books: Books) -> Gradient:
     dtype, frozen = wide_dtype(leaf.dtype), leaf.frozen_rows
     if not isinstance(grad, Rows):
         values = jnp.asarray(grad, dtype)
-        return Gradient(values if frozen is None else jnp.where(along_rows(frozen, values.ndim), 0, values))
+        return Gradient(
+            values if frozen is None else jnp.where(along_rows(jnp.asarray(frozen), values.ndim), 0, values)
+        )
 
     rows, mesh = leaf.shape[0], mesh_of((param, grad))
     ids, values = replicate(grad.ids, mesh), replicate(grad.values.astype(dtype), mesh)
@@ -61,7 +67,7 @@ def restrict(leaf: Leaf, grad: Any, param: jax.Array, books: Books) -> Gradient:
     padding = -len(ids) % chunk if len(ids) > chunk else int(not len(ids))
     found = distinct(jnp.pad(ids, (0, padding), constant_values=-1), rows)
     place = found.place[:size]
-    merged = Gradient(sum_by(place, values, len(found.ids)), found.ids, found.count, written=found.count)
+    merged = Gradient(sum_by(place, values, len(found.ids)), found.ids, found.used, written=found.used)
     if books.ledger is None:
         return merged
     touched = at(jnp.zeros(len(found.ids), bool), place, "set", True)
@@ -86,17 +92,15 @@ def step_leaf(
     if grad.ids is None:
         return _step_whole(leaf, stored, books, grad, contexts, step, go)
     ids = grad.ids if go is None else jnp.where(go, grad.ids, -1)
-    if grad.count is None:
-        label, rule, _ = leaf.rule
-        change, _, _ = rule.apply(jnp.zeros_like(grad.values), grad.values, {}, contexts[label])
-        return stored._replace(param=at(stored.param, ids, "add", change)), None
+    if grad.is_raw:
+        return stored._replace(param=at(stored.param, ids, "add", grad.values)), None
 
     def change(rows: Block, ids: jax.Array, inputs: Any) -> Block:
         new = blocks.run_stages(leaf, blocks.catch_up(leaf, blocks.widen(rows), books), inputs[0], contexts, inputs[1])
         new = new if new.stamp is None else new._replace(stamp=new.stamp + 1)
         return blocks.narrow(leaf, new, rows, step, ids)
 
-    new = update_rows(change, stored, ids, grad.count, (grad.values, grad.touched), chunk_rows(leaf.shape[1:]))
+    new = update_rows(change, stored, ids, grad.used, (grad.values, grad.touched), chunk_rows(leaf.shape[1:]))
     if books.ledger is None:
         return new, None
     ledger = ledgers.advance(leaf, books.ledger, contexts)

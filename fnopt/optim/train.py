@@ -1,5 +1,6 @@
 """`train_step`: loss, gradient and update in one program that works in place."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,17 @@ from fnopt.params.paths import Pattern, PyTree
 from fnopt.sparse.derive import Derivative
 
 
+class TrainStep(InPlace):
+    """What `train_step` returns. Like a function from `jax.jit`, it has `.trace` and `.lower`."""
+
+    def __init__(self, step: Callable[..., Any], donate: bool, description: str) -> None:
+        super().__init__(step, models=2, results=3, donate=donate)
+        self._description = description
+
+    def __repr__(self) -> str:
+        return self._description
+
+
 def train_step(
     loss_fn: Callable[..., Any],
     opt: Optimizer,
@@ -20,7 +32,7 @@ def train_step(
     microbatches: int = 1,
     sparse: Pattern | None = None,
     dense: Pattern | None = None,
-) -> InPlace:
+) -> TrainStep:
     """A jitted `step(params, state, *args) -> (params, state, loss)` that costs only the rows it touches.
 
     Args:
@@ -54,8 +66,10 @@ def train_step(
         else:
             program = averaged_over(count, args, lambda piece: derivative.program(params, piece, kwargs))
         lagging = engine.lagging(bound.plan, bound.arrays, state)
-        output, grads = derivative.evaluate(program, params, lagging, bound.plan.frozen)
+        restrict = functools.partial(opt._restrict, bound, state)
+        output, forms = derivative.evaluate(program, params, lagging, bound.plan.frozen, then=restrict)
         extra = {"value": output[0] if has_aux else output} if opt._has_optax else {}
-        return *opt._step(bound, state, grads, extra), output
+        return *opt._apply(bound, state, forms, extra), output
 
-    return InPlace(step, models=2, results=3, donate=donate)
+    description = f"train_step({getattr(loss_fn, '__name__', 'loss_fn')}, {opt!r})"
+    return TrainStep(step, donate, description)

@@ -20,9 +20,7 @@ def cast(path: str, value: Any, dtype: Any = None) -> Any:
     if array.dtype == dtype:
         return array
     if _kind(array.dtype) > _kind(dtype):
-        raise TypeError(
-            f"{path!r} holds {dtype}, but the value is {array.dtype}. Convert it first if that is meant."
-        )
+        raise TypeError(f"{path!r} holds {dtype}, but the value is {array.dtype}. Convert it first if that is meant.")
     check_fits(path, array, dtype)
     return array.astype(dtype)
 

@@ -10,9 +10,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import DictKey, GetAttrKey, PyTreeDef, SequenceKey
+from jax.tree_util import DictKey, GetAttrKey, SequenceKey
 
 PyTree = Any
+PyTreeDef = Any
 Pattern = str | Sequence[str]
 
 
@@ -32,6 +33,10 @@ class SparseArray(abc.ABC):
     @abc.abstractmethod
     def entries(self) -> jax.Array:
         """Every nonzero entry once, among zeros, in at least float32."""
+
+    @abc.abstractmethod
+    def to_dense(self) -> jax.Array:
+        """The array that it stands for."""
 
 
 def is_array(leaf: Any) -> bool:
@@ -89,9 +94,7 @@ def flatten(tree: PyTree, stop: Callable[[Any], bool] = is_sparse) -> tuple[dict
         in_box = isinstance(node, boxes)
 
         def pause(child: Any) -> bool:
-            return (
-                stop(child) or isinstance(child, modules) or (child is not node and isinstance(child, boxes))
-            )
+            return stop(child) or isinstance(child, modules) or (child is not node and isinstance(child, boxes))
 
         for keys, leaf in jax.tree_util.tree_leaves_with_path(node, is_leaf=pause):
             parts = prefix + [_key_name(key) for key in (keys[1:] if in_box else keys)]

@@ -13,6 +13,12 @@ _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 # What code raises when it is given a tracer in place of a Python number.
 _NEEDS_A_VALUE = (TypeError, ValueError, LookupError, AttributeError, AssertionError, OverflowError)
 _array_types: set[type] = set()  # Checking a type once is quicker than checking every leaf.
+_plain_types: set[type] = set()
+
+
+def holds_only_arrays(kind: type) -> None:
+    """Spare trees of this type the search for static leaves, which is felt in a step on many small leaves."""
+    _plain_types.add(kind)
 
 
 @jax.tree_util.register_static
@@ -83,7 +89,7 @@ class Jitted:
         return jax.jit(function, **self._options)
 
     def _run(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        models = hide(args[: self._models])
+        models = [model if type(model) in _plain_types else hide(model) for model in args[: self._models]]
         leaves, structure = jax.tree.flatten((args[self._models :], kwargs))
         numbers = {i for i, leaf in enumerate(leaves) if type(leaf) in (int, float)}
         if not numbers:

@@ -39,9 +39,7 @@ class Params(Mapping[str, Any]):
         start = prefix.strip("/") + "/"
         found = {path.removeprefix(start): leaf for path, leaf in self.items() if path.startswith(start)}
         if not found:
-            raise KeyError(
-                f"Nothing lies under {prefix!r}. The nearest paths are {paths.nearest(prefix, self)}."
-            )
+            raise KeyError(f"Nothing lies under {prefix!r}. The nearest paths are {paths.nearest(prefix, self)}.")
         return Params(found)
 
     def select(self, pattern: Pattern) -> "Params":
@@ -59,9 +57,7 @@ class Params(Mapping[str, Any]):
         """
         if not isinstance(path, str) or not path or path.startswith("/"):
             raise ValueError(f"A path is text such as 'encoder/w', with no leading slash, but got {path!r}.")
-        return Params(
-            {**self, path: value if _is_whole(value) else _replacement(path, value, self.get(path))}
-        )
+        return Params({**self, path: value if _is_whole(value) else _replacement(path, value, self.get(path))})
 
     def set_rows(self, path: str, ids: Any, values: Any) -> "Params":
         """A copy in which row `ids[i]` of the table at `path` is `values[i]`, such as a pretrained vector.

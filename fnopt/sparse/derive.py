@@ -52,6 +52,8 @@ class Derivative:
             result = self.loss(tree, *args, **kwargs)
             if self.has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                 raise TypeError("With has_aux=True the loss must return a pair `(loss, aux)`.")
+            if not self.has_aux and isinstance(result, tuple | list):
+                raise TypeError(f"The loss returned {len(result)} values. For `(loss, aux)`, pass has_aux=True.")
             return (result[0], hide(result[1])) if self.has_aux else result
 
         def run(arrays: Arrays) -> tuple[Any, Arrays]:
@@ -94,30 +96,41 @@ class Derivative:
         return run, bool(lengths)
 
     def evaluate(
-        self, program: Program, params: PyTree, lagging: Mapping[str, Noted], frozen: Collection[str] = ()
+        self,
+        program: Program,
+        params: PyTree,
+        lagging: Mapping[str, Noted],
+        frozen: Collection[str] = (),
+        then: Callable[[PyTree], Any] = lambda grads: grads,
     ) -> tuple[Any, PyTree]:
-        """The program's output, and the gradients in the structure of `params`, with None where there is none."""
+        """The program's output, and `then` of the gradients, which are arranged as `params` with None for none.
+
+        `then` runs before the results are fenced, so the compiler can fuse it with the backward pass.
+        """
         leaves, structure = paths.flatten(params)
         run, has_tables = self.interpret(program, params, lagging, frozen)
         forced, required = paths.match(self.dense, leaves), paths.match(self.sparse, leaves)
         if both := [path for path in required if path in forced]:
             raise ValueError(f"Both sparse= and dense= match {paths.listing(both)}. Narrow one of the patterns.")
 
-        def finish() -> tuple[Any, Arrays]:
+        sparse: list[str] = []
+
+        def finish() -> tuple[Any, Any]:
             output, noted = run()
             grads = {path: item.value if path in forced else as_gradient(item) for path, item in noted.items()}
+            sparse.extend(path for path, grad in grads.items() if isinstance(grad, Rows))
             for path in required:
-                if path in grads and not isinstance(grads[path], Rows):
+                if path in grads and path not in sparse:
                     cause = describe(noted[path], packed=path in packed_paths(params))
                     raise ValueError(
                         f"sparse={self.sparse!r} matches {path!r}, but its gradient is dense: {cause}. Only "
                         "lookups along axis 0 give rows. Apply that operation to the rows looked up, or "
                         "leave the path out of sparse=."
                     )
-            return output, grads
+            return output, then(paths.unflatten(structure, dict.fromkeys(leaves) | grads))
 
-        output, grads = fenced(finish) if has_tables else finish()
-        return reveal(output), paths.unflatten(structure, dict.fromkeys(leaves) | grads)
+        output, result = fenced(finish, needed=lambda: bool(sparse)) if has_tables else finish()
+        return reveal(output), result
 
 
 def as_gradient(item: Noted) -> Any:

@@ -13,11 +13,11 @@ _GOLDEN = np.uint32(2654435761)  # Knuth's multiplier, 2**32 over the golden rat
 
 
 class Distinct(NamedTuple):
-    """`ids` has the `count` distinct ids, then filler. Input `i` is `ids[place[i]]`; filler has no place."""
+    """`ids` has the `used` distinct ids, then filler. Input `i` is `ids[place[i]]`; filler has no place."""
 
     ids: jax.Array
     place: jax.Array
-    count: jax.Array
+    used: jax.Array
 
 
 def in_range(ids: jax.Array, num_rows: int) -> jax.Array:

@@ -9,14 +9,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params, primitives
 
 from fnopt.sparse import compat
 from fnopt.sparse.arithmetic import concatenate
-from fnopt.sparse.mesh import take_rows
+from fnopt.sparse.mesh import take_rows, zeros_of
 from fnopt.sparse.notes import Cause, Noted, Sparse, Table, parts_of
 from fnopt.sparse.primitives import LOOKUPS, annotate
 from fnopt.sparse.rows import Rows
@@ -124,6 +123,7 @@ class Interpreter:
 
     def _cond(self, eqn: JaxprEqn, inputs: list[Noted]) -> list[Noted]:
         """A gradient that is rows in every branch is padded with filler to the longest."""
+        _refuse_diverging_sums(eqn, inputs[0].value)
         others: dict[int, Cause | Table] = {}
 
         def branch(program: Any) -> tuple[list[Any], dict[int, Rows | None]]:
@@ -177,6 +177,19 @@ class Interpreter:
         return [Noted(value, Cause(eqn)) for value in values]
 
 
+def _refuse_diverging_sums(cond: JaxprEqn, index: Any) -> None:
+    """JAX puts a replicated table's `psum` inside the branch that reads it, where not all devices would arrive."""
+    varying = jax.typeof(index).manual_axis_type.varying
+    for branch in cond.params["branches"]:
+        for eqn in compat.opened(branch)[0].eqns:
+            if eqn.primitive.name in compat.DEVICE_SUMS and varying.intersection(eqn.params["axes"]):
+                raise ValueError(
+                    f"Inside shard_map, a gradient is summed over {eqn.params['axes']} within a `cond` whose condition "
+                    "differs between those devices. Mark the parameters as varying first, with "
+                    "`jax.lax.pcast(params, axis, to='varying')`, and merge the gradients with fnopt.pmean."
+                )
+
+
 def _behind_barrier(inputs: list[Noted]) -> list[Noted]:
     """Without this XLA would keep the values of a checkpoint's forward pass instead of recomputing them."""
     plain = {i: item.value for i, item in enumerate(inputs) if not isinstance(item.note, Table | Sparse)}
@@ -202,7 +215,7 @@ _differentiated_as.defjvp(lambda primals, tangents: (_differentiated_as(*primals
 
 def _pad(rows: Rows | None, model: Rows) -> Rows:
     """Add filler up to the length of `model`, of which only the types are known."""
-    filler = jax.tree.map(jnp.zeros_like, model)
+    filler = jax.tree.map(zeros_of, model)
     missing = len(model.values) - (0 if rows is None else len(rows.values))
     filler = Rows(filler.ids[:missing] - 1, filler.values[:missing], model.num_rows)
     return filler if rows is None else concatenate(rows, filler)

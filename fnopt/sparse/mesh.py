@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
@@ -25,10 +26,15 @@ def replicate(array: jax.Array, mesh: AbstractMesh | None = None) -> jax.Array:
         whole = NamedSharding(placed.mesh, PartitionSpec()) if isinstance(placed, NamedSharding) else placed
         return jax.device_put(array, whole)
     if mesh.explicit_axes:
-        array = jax.sharding.reshard(array, NamedSharding(mesh, PartitionSpec()))
+        array = retype(array, mesh)
     if mesh.auto_axes:
         array = jax.lax.with_sharding_constraint(array, NamedSharding(mesh, PartitionSpec()))
     return array
+
+
+def retype(array: jax.Array, mesh: AbstractMesh) -> jax.Array:
+    """The array, replicated, on a mesh with the same devices and other axis types."""
+    return jax.sharding.reshard(array, NamedSharding(mesh, PartitionSpec()))
 
 
 def typed_like(array: jax.Array, model: jax.Array) -> jax.Array:

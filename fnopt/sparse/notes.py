@@ -43,11 +43,18 @@ class Cause(NamedTuple):
     whole_uses: Sequence[JaxprEqn] = ()
 
 
+class Gathered(NamedTuple):
+    """The value is a lookup in a stored table, and `part(axis, i)` is its slice `i` along an axis of the ids."""
+
+    part: Callable[[int, int], jax.Array]
+    id_axes: int
+
+
 class Noted(NamedTuple):
     """A value as JAX would compute it. If only its note is used, the compiler removes the computation."""
 
     value: Any
-    note: Table | Sparse | Cause | None = None
+    note: Table | Sparse | Gathered | Cause | None = None
 
 
 def parts_of(item: Noted) -> tuple[Rows, ...] | None:

@@ -1,5 +1,6 @@
 """How each first-order primitive passes notes on. A rule returns None where it knows nothing."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -8,13 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal, primitives
+from jax.sharding import AbstractMesh
 
 from fnopt.params.paths import is_trainable
 from fnopt.sparse import compat
 from fnopt.sparse.arithmetic import psum
 from fnopt.sparse.distinct import in_range
-from fnopt.sparse.mesh import replicate, take_rows, typed_like
-from fnopt.sparse.notes import Cause, Noted, Sparse, Table, parts_of
+from fnopt.sparse.mesh import mesh_of, replicate, retype, take_rows, typed_like
+from fnopt.sparse.notes import Cause, Gathered, Noted, Sparse, Table, parts_of
 from fnopt.sparse.rows import Rows, as_ids, real_values
 
 Mode = lax.GatherScatterMode
@@ -23,6 +25,7 @@ RowFunction = Callable[[jax.Array], jax.Array]
 LOOKUPS = (lax.gather_p, lax.dynamic_slice_p, lax.scatter_add_p, lax.dynamic_update_slice_p)
 _ANNOTATIONS = (lax.sharding_constraint_p, lax.copy_p, primitives.device_put_p, primitives.name_p)
 _RESHAPES = (lax.reshape_p, lax.broadcast_in_dim_p, lax.squeeze_p)
+_POOLING_MIN_SIZE, _LONGEST_UNROLLED_BAG = 2**16, 64
 _SUMS = (primitives.add_jaxvals_p, lax.add_p)
 
 
@@ -52,6 +55,9 @@ def _row_by_row(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted |
         if not isinstance(note, Table | Sparse) or np.shape(operand)[:1] != value.shape[:1]:
             continue
         if _is_annotation(eqn):
+            before, after = mesh_of(operand), mesh_of(value)
+            if before and after and before != after:
+                return Noted(value, _on_other_axes(note, before, after))
             if isinstance(note, Table):
                 return Noted(value, note._replace(read=_then(note.read, _annotation(eqn))))
             return Noted(value, _map_parts(note, replicate))
@@ -65,6 +71,22 @@ def _row_by_row(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted |
 
 def _is_annotation(eqn: JaxprEqn) -> bool:
     return eqn.primitive in _ANNOTATIONS or eqn.primitive.name in compat.SAME_VALUE
+
+
+def _on_other_axes(note: Table | Sparse, before: AbstractMesh, after: AbstractMesh) -> Table | Sparse:
+    """Follow a value into or out of `auto_axes`, where JAX 0.10 does a lookup that has an `out_sharding`."""
+    if isinstance(note, Sparse):
+        with jax.sharding.use_abstract_mesh(before):
+            ids = [part.ids for part in note.parts]
+        parts = (Rows(retype(own, after), retype(p.values, after), p.num_rows) for own, p in zip(ids, note.parts))
+        return note._replace(parts=tuple(parts))
+
+    def read(ids: jax.Array) -> jax.Array:
+        with jax.sharding.use_abstract_mesh(before):
+            rows = note.read(retype(ids, before))
+        return retype(rows, after)
+
+    return note._replace(read=read)
 
 
 def _annotation(eqn: JaxprEqn) -> RowFunction:
@@ -125,15 +147,37 @@ def _into_block(indices: jax.Array, column: int, real: jax.Array) -> jax.Array:
 def _gather(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted | None:
     (table, note), (indices, _) = inputs
     axes, params = eqn.params["dimension_numbers"], eqn.params
-    if not isinstance(note, Table) or note.stored or not value.size:
+    if not isinstance(note, Table) or not value.size:
         return None
     if 0 not in axes.start_index_map or params["slice_sizes"][0] != 1:
         return None
+    if note.stored:
+        return _in_parts(eqn, table, indices, value)
     indices, column = replicate(jnp.asarray(indices)), axes.start_index_map.index(0)
     ids = _row_ids(indices, column, len(table), clamp=params["mode"] in (Mode.CLIP, Mode.PROMISE_IN_BOUNDS))
     local = _into_block(indices, column, in_range(ids, len(table)))
     options = {name: params[name] for name in ("mode", "fill_value")}
     return Noted(typed_like(lax.gather(note.read(ids), local, axes, params["slice_sizes"], **options), value))
+
+
+def _in_parts(eqn: JaxprEqn, table: jax.Array, indices: jax.Array, value: jax.Array) -> Noted | None:
+    axes, id_axes = eqn.params["dimension_numbers"], indices.ndim - 1
+    leading = all(axis >= id_axes for axis in axes.offset_dims) and not axes.operand_batching_dims
+    if value.size < _POOLING_MIN_SIZE or not leading or mesh_of((table, indices)):
+        return None
+
+    def part(axis: int, i: int) -> jax.Array:
+        return compat.bind(eqn, table, lax.slice_in_dim(indices, i, i + 1, axis=axis))[0].squeeze(axis)
+
+    return Noted(value, Gathered(part, id_axes))
+
+
+def _pool(eqn: JaxprEqn, rows: jax.Array, note: Gathered) -> Noted | None:
+    """Add up a bag as its rows are read. XLA would write all the rows out first, at four times the cost."""
+    axis, *others = eqn.params["axes"] or (note.id_axes,)
+    if others or axis >= note.id_axes or rows.shape[axis] > _LONGEST_UNROLLED_BAG or rows.dtype.itemsize < 4:
+        return None
+    return Noted(functools.reduce(jnp.add, (note.part(axis, i) for i in range(rows.shape[axis]))), Cause(eqn))
 
 
 def _dynamic_slice(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted | None:
@@ -224,6 +268,8 @@ def _multiply(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted | N
 
 def _reduce_sum(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted | None:
     note, axes = inputs[0].note, tuple(eqn.params["axes"])
+    if isinstance(note, Gathered):
+        return _pool(eqn, inputs[0].value, note)
     if not isinstance(note, Sparse) or not note.parts or note.carry:
         return None
     if 0 not in axes:

@@ -195,6 +195,15 @@ def test_the_sum_that_shard_map_inserts_stays_sparse():
     assert_close(fnopt.to_dense(jax.jit(grad)(start(), ids)), jax.grad(loss)(start(), ids))
 
 
+def test_a_sum_inside_a_cond_on_which_devices_disagree_is_refused():
+    def branching(table, ids):
+        return jax.lax.pmean(jax.lax.cond(ids[0] > 3, lambda: table[ids].sum(), lambda: -table[ids + 1].sum()), "x")
+
+    grad = jax.shard_map(fnopt.grad(branching), mesh=make_mesh((8, 1), AUTO), in_specs=(P(), P("x")), out_specs=P())
+    with pytest.raises(ValueError, match=r"condition differs.*pcast"):
+        jax.jit(grad).trace(jnp.ones(100), jnp.arange(8))
+
+
 def test_clipping_comes_after_merging_replicas():
     opt = fnopt.chain(fnopt.clip_by_global_norm(0.5), fnopt.sgd(1.0))
 
