@@ -65,13 +65,14 @@ def freeze(opt: Any, pattern: Pattern, rows: Any = None) -> Optimizer:
     Args:
         opt: The optimizer for everything else.
         pattern: The paths to freeze.
-        rows: A boolean mask, True for each row to freeze. The other rows are trained.
+        rows: A boolean mask, True for each row to freeze, or a slice, which also suits a table that will grow.
+            The other rows are trained, so the slots keep their full size.
     """
-    if rows is not None:
+    if rows is not None and not isinstance(rows, slice):
         rows = np.array(rows)
         if rows.dtype != bool or rows.ndim != 1:
             raise TypeError(
-                f"freeze needs `rows` to be a boolean vector with one flag for each row, but got "
+                f"freeze needs `rows` to be a slice, or a boolean vector with one flag for each row, but got "
                 f"{rows.dtype}{list(rows.shape)}. From ids, make one with np.isin(np.arange(num_rows), ids)."
             )
     return Optimizer(nodes.Freeze(node_of(opt, "freeze"), globs(pattern), None if rows is None else Static(rows)))

@@ -8,27 +8,35 @@ import jax.numpy as jnp
 from jax import lax
 
 from fnopt.params import paths
+from fnopt.params.static import hide, reveal
 from fnopt.sparse.derive import Arrays, Program
 
 
-def averaged_over(count: int, batch: Any, program_for: Callable[[Any], Program]) -> Program:
-    """A program that scans `count` slices of `batch`. The interpreter keeps the sums of `Rows` as rows."""
-    leaves, structure = paths.flatten(batch)
+def averaged_over(count: int, args: tuple[Any, ...], carry: bool, program_for: Callable[[Any], Program]) -> Program:
+    """A program that scans `count` slices of `args`. The interpreter keeps the sums of `Rows` as rows.
+
+    With `carry`, the first argument is not sliced: each slice gets the `aux` of the one before in its place.
+    """
+    first = args[:1] if carry else ()
+    leaves, structure = paths.flatten({"args": (None,) * len(first) + args[len(first) :]})
     split = {path: leaf for path, leaf in leaves.items() if paths.is_array(leaf) and leaf.ndim}
     keys = {path: leaf for path, leaf in leaves.items() if path not in split and _is_key(leaf)}
     _check_sizes(count, split)
 
     def run(arrays: Arrays) -> tuple[Any, Arrays]:
-        def one(total: Arrays, piece: tuple[jax.Array, Arrays]) -> tuple[Arrays, Any]:
+        def one(before: tuple[Arrays, Any], piece: tuple[jax.Array, Arrays]) -> tuple[tuple[Arrays, Any], Any]:
+            total, carried = before
             own_keys = {path: jax.random.fold_in(key, piece[0]) for path, key in keys.items()}
-            output, grads = program_for(paths.unflatten(structure, leaves | piece[1] | own_keys))(arrays)
-            return {path: total[path] + grads[path].astype(total[path].dtype) for path in total}, output
+            own = paths.unflatten(structure, leaves | piece[1] | own_keys)["args"]
+            output, grads = program_for((*reveal(carried), *own[len(first) :]))(arrays)
+            total = {path: total[path] + grads[path].astype(total[path].dtype) for path in total}
+            return ((total, (output[1],)), output[0]) if carry else ((total, ()), output)
 
         zeros = {path: jnp.zeros_like(array, paths.wide_dtype(array.dtype)) for path, array in arrays.items()}
-        total, outputs = lax.scan(
-            one, zeros, (jnp.arange(count), {path: _slices(x, count) for path, x in split.items()})
-        )
-        return jax.tree.map(_combine, outputs), {path: grad / count for path, grad in total.items()}
+        pieces = jnp.arange(count), {path: _slices(array, count) for path, array in split.items()}
+        (total, carried), outputs = lax.scan(one, (zeros, hide(first)), pieces)
+        output = jax.tree.map(_combine, outputs)
+        return (output, *carried) if carry else output, {path: grad / count for path, grad in total.items()}
 
     return run
 
@@ -53,6 +61,6 @@ def _check_sizes(count: int, split: Arrays) -> None:
         shapes = ", ".join(f"{path!r} has shape {array.shape}" for path, array in split.items()) or "there is none"
         raise ValueError(
             f"microbatches={count} splits the leading axis of every array argument, so they must share one length "
-            f"that {count} divides, but {shapes}. Pass what is not part of the batch by keyword, and make "
-            "random keys with jax.random.key."
+            f"that {count} divides, but {shapes}. Pass what is not part of the batch by keyword, or, if the loss "
+            "returns it changed, first with carry=True. Make random keys with jax.random.key."
         )

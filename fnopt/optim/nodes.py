@@ -108,13 +108,17 @@ def render(node: Node) -> str:
         case ByPath(routes):
             return _call("by_path({", [f"{_pattern(key)}: {render(inner)}" for key, inner in routes], "})")
         case Freeze(inner, pattern, rows):
-            mask = [f"rows=<{rows.value.sum():,} of {len(rows.value):,}>"] if rows else []
+            mask = [f"rows={_rows(rows.value)}"] if rows else []
             return _call("freeze(", [render(inner), _pattern(pattern), *mask], ")")
         case Exact(inner, warn):
             return _call("exact(", [render(inner), *([] if warn else ["warn=False"])], ")")
         case Guarded(guard, inner):
             name = [] if guard.name == guard.kind else [f"name={guard.name!r}"]
             return _call("skip_nonfinite(", [render(inner), *name], ")")
+
+
+def _rows(rows: Any) -> str:
+    return repr(rows) if isinstance(rows, slice) else f"<{rows.sum():,} of {len(rows):,}>"
 
 
 def _pattern(globs: tuple[str, ...]) -> str:

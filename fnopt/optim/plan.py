@@ -205,11 +205,14 @@ class _Builder:
                     )
         return paths.match(pattern, scope)
 
-    def freeze(self, path: str, rows: np.ndarray | None) -> None:
+    def freeze(self, path: str, rows: np.ndarray | slice | None) -> None:
         if rows is None:
             self.frozen.add(path)
         elif path in self.trainable:
             shape = self.trainable[path].shape
+            if isinstance(rows, slice):
+                chosen, rows = rows, np.zeros(shape[:1] or 1, bool)
+                rows[chosen] = True
             if shape[:1] != rows.shape:
                 raise ValueError(
                     f"freeze has a mask of {len(rows):,} rows, but {path!r} has shape {shape}. Give one flag "

@@ -32,6 +32,7 @@ def train_step(
     microbatches: int = 1,
     sparse: Pattern | None = None,
     dense: Pattern | None = None,
+    carry: bool = False,
 ) -> TrainStep:
     """A jitted `step(params, state, *args) -> (params, state, loss)` that costs only the rows it touches.
 
@@ -46,6 +47,8 @@ def train_step(
             the slice's number. Floating-point scalars in `aux` are averaged, and its other arrays stacked.
         sparse: Paths whose gradients must be `Rows`. A dense one raises and names the cause.
         dense: Paths whose gradients are to be arrays in any case.
+        carry: The loss's `aux` is the new value of its first argument after `params`, such as batch
+            statistics and random streams. Microbatches then hand it from one slice to the next.
 
     >>> import fnopt, jax.numpy as jnp
     >>> opt, table = fnopt.sgd(0.5), jnp.ones(4)
@@ -56,6 +59,8 @@ def train_step(
     """
     derivative = Derivative(loss_fn, has_aux, sparse, dense)
     count = hyper.count("train_step", "microbatches", microbatches)
+    if carry and not has_aux:
+        raise ValueError("carry=True needs has_aux=True, and a loss that returns `(loss, new_carry)`.")
     if not isinstance(opt, Optimizer):
         raise TypeError(f"train_step needs an fnopt optimizer, but got {opt!r}. Wrap Optax's with from_optax.")
 
@@ -64,7 +69,7 @@ def train_step(
         if count == 1:
             program = derivative.program(params, args, kwargs)
         else:
-            program = averaged_over(count, args, lambda piece: derivative.program(params, piece, kwargs))
+            program = averaged_over(count, args, carry, lambda piece: derivative.program(params, piece, kwargs))
         lagging = engine.lagging(bound.plan, bound.arrays, state)
         restrict = functools.partial(opt._restrict, bound, state)
         output, forms = derivative.evaluate(program, params, lagging, bound.plan.frozen, then=restrict)

@@ -25,7 +25,8 @@ class Collection:
     """Declares parameters one by one, and builds them as `Params`.
 
     A name that is taken gains a suffix, and an empty one becomes `_0`, `_1` and so on. Random values
-    depend only on `key` and the path, so declaring one more parameter leaves the others as they were.
+    depend only on `key` and the path, so declaring one more parameter leaves the others as they were. `dtype` is
+    the default for every parameter, here and below.
 
     >>> model = Collection(jax.random.key(0))
     >>> layer = model.sub("layer")
@@ -35,8 +36,8 @@ class Collection:
     (100, 8)
     """
 
-    def __init__(self, key: jax.Array | int) -> None:
-        self._key = _typed_key(key)
+    def __init__(self, key: jax.Array | int, dtype: Any = None) -> None:
+        self._key, self._dtype = _typed_key(key), dtype
         self._recipes: dict[str, _Recipe] = {}  # Shared with every sub-collection.
         self._open("")
 
@@ -66,7 +67,7 @@ class Collection:
             shape: Its shape.
             init: A function `(key, shape, dtype)`, a number, or an array of this shape. The default is
                 `glorot()`.
-            dtype: By default that of an array `init`, and otherwise float32.
+            dtype: By default the collection's, else that of an array `init`, else float32.
             sharding: Create it directly in these shards.
         """
         return self._declare(name, _dims(shape), glorot() if init is None else init, dtype, sharding, False)
@@ -121,7 +122,7 @@ class Collection:
             if not isinstance(sharding, NamedSharding):
                 raise TypeError(f"The sharding of {path!r} must be a jax.NamedSharding, not {sharding!r}.")
             placement.check_spec(path, shape, sharding.mesh, sharding.spec)
-        init, dtype = _checked_init(path, init, shape, dtype)
+        init, dtype = _checked_init(path, init, shape, self._dtype if dtype is None else dtype)
         self._recipes[path] = _Recipe(shape, dtype, init, sharding, is_table)
         self._names.take(name)
         return path

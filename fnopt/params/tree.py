@@ -123,12 +123,6 @@ class Params(Mapping[str, Any]):
             return NotImplemented
         return self.keys() == other.keys() and all(_same(leaf, other[path]) for path, leaf in self.items())
 
-    def __repr__(self) -> str:
-        entries = [f"{path!r}: {_describe(leaf)}" for path, leaf in self.items()]
-        if sum(map(len, entries)) < 80:
-            return f"Params({{{', '.join(entries)}}})"
-        return "Params({\n" + "".join(f"    {entry},\n" for entry in entries) + "})"
-
     def __getitem__(self, path: str) -> Any:
         if path not in self._leaves:
             raise KeyError(f"No parameter {path!r}. The nearest paths are {paths.nearest(str(path), self)}.")

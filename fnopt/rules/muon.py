@@ -82,7 +82,8 @@ def muon(
         param = param - lr * (step + weight_decay * param)
 
     Leading axes are a batch of matrices, which Optax would give to AdamW. Vectors and scalars get AdamW
-    with the `adam_` hyperparameters, as in Optax. Muon couples rows, so give tables another rule.
+    with the `adam_` hyperparameters, as in Optax. Muon couples rows, so give tables another rule. For a weight
+    stored as `[outputs, inputs]`, as Equinox's are, only the factor under the root differs.
 
     >>> opt, w = muon(1.0), jnp.zeros((2, 2))
     >>> step = opt.update(w, jnp.diag(jnp.array([100.0, 10.0])), opt.init(w))[0]

@@ -145,3 +145,10 @@ def test_a_bad_declaration_is_refused_and_takes_no_name(arguments, message):
 def test_it_needs_one_key():
     with pytest.raises(TypeError, match="one random key"):
         Collection(jax.random.split(jax.random.key(0)))
+
+
+def test_a_collection_has_a_default_dtype():
+    model = Collection(0, dtype=jnp.bfloat16)
+    model.sub("layer").add("w", 2, init=1)
+    model.add("b", 2, init=0, dtype=jnp.float32)
+    assert {path: leaf.dtype.name for path, leaf in model.build().items()} == {"b": "float32", "layer/w": "bfloat16"}
