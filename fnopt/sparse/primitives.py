@@ -15,6 +15,7 @@ from fnopt.params.paths import is_trainable
 from fnopt.sparse import compat
 from fnopt.sparse.arithmetic import psum
 from fnopt.sparse.distinct import in_range
+from fnopt.sparse.fence import fenced
 from fnopt.sparse.mesh import mesh_of, replicate, retype, take_rows, typed_like
 from fnopt.sparse.notes import Cause, Gathered, Noted, Sparse, Table, parts_of
 from fnopt.sparse.rows import Rows, as_ids, real_values
@@ -177,7 +178,9 @@ def _pool(eqn: JaxprEqn, rows: jax.Array, note: Gathered) -> Noted | None:
     axis, *others = eqn.params["axes"] or (note.id_axes,)
     if others or axis >= note.id_axes or rows.shape[axis] > _LONGEST_UNROLLED_BAG or rows.dtype.itemsize < 4:
         return None
-    return Noted(functools.reduce(jnp.add, (note.part(axis, i) for i in range(rows.shape[axis]))), Cause(eqn))
+    # Unfenced, the reads would be repeated in every use of the sum, and once for each id in the backward pass.
+    total = fenced(lambda: functools.reduce(jnp.add, (note.part(axis, i) for i in range(rows.shape[axis]))))
+    return Noted(total, Cause(eqn))
 
 
 def _dynamic_slice(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted | None:
