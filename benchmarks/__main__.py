@@ -36,6 +36,7 @@ EPILOG = """workloads:
   gpu            10,000,000 x 128, 65,536 ids, with bandwidth; needs about 60 GB, and --all has it on a GPU only
 
 other benchmarks, each its own command:
+  python -m benchmarks.accuracy  the error of exact AdamW against float64 Optax
   python -m benchmarks.files     checkpoints and text formats
   python -m benchmarks.lstm      ops.lstm against Flax
   python -m benchmarks.packed    packed buffers

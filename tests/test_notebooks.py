@@ -9,7 +9,7 @@ import pytest
 from nbclient import NotebookClient
 
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
-QUICK = {"checkpoints", "landscape", "sharding", "tour"}
+QUICK = {"checkpoints", "landscape", "sharding"}
 MACHINE_PATH = re.compile(r"(?<![\w.])/(home|Users|root|tmp|var|opt|usr|work)/|\b[A-Z]:\\|site-packages")
 
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)

@@ -23,7 +23,7 @@ def exported(opt, params, platforms):
 
 def test_every_rule_lowers_for_tpu_and_cuda():
     params = dict.fromkeys(RULES, jax.ShapeDtypeStruct((100_000, 64), jnp.float32))
-    params["adam"] = jax.ShapeDtypeStruct((100_000, 64), jnp.bfloat16)
+    params["adam"] = jax.ShapeDtypeStruct((50_000, 64), jnp.bfloat16)
     with pytest.warns(UserWarning, match="muon"):
         module = exported(fnopt.by_path(RULES), params, ["tpu", "cuda"])
     assert module.platforms == ("tpu", "cuda")

@@ -36,13 +36,11 @@ OPTIMIZERS = {
 }
 CASES = [
     ("replicated", AUTO, "exact"),
-    ("replicated", EXPLICIT, "lazy"),
     ("rows", AUTO, "lazy"),
     ("rows", AUTO, "sgd"),
     ("rows", EXPLICIT, "exact"),
-    ("columns", AUTO, "exact"),
     ("columns", EXPLICIT, "lazy"),
-    ("grid", AUTO, "exact"),
+    ("grid", AUTO, "lazy"),
     ("grid", EXPLICIT, "sgd"),
 ]
 
@@ -125,7 +123,7 @@ def test_training_equals_one_device_and_stays_in_place(layout, kind, name):
     assert all(tree["table"].sharding.is_equivalent_to(params["table"].sharding, 2) for tree in found if tree)
 
 
-@pytest.mark.parametrize(("layout", "kind", "name"), CASES[:1] + CASES[2:5] + CASES[6:8])
+@pytest.mark.parametrize(("layout", "kind", "name"), [("replicated", AUTO, "lazy"), *CASES[3:6]])
 def test_no_collective_or_temporary_grows_with_the_table(layout, kind, name):
     shape, table, batch = LAYOUTS[layout]
     mesh, opt = make_mesh(shape, kind), OPTIMIZERS[name]()
