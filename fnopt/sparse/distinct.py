@@ -51,9 +51,9 @@ def by_sorting(ids: jax.Array, num_rows: int) -> Distinct:
 
 
 def _running_count(flags: jax.Array) -> jax.Array:
-    """`cumsum`, which some versions of JAX export for a GPU as a loop over the elements."""
+    """`cumsum`, which some versions of JAX export for accelerators as a loop over the elements."""
     counts = flags.astype(jnp.int32)
-    return lax.platform_dependent(counts, cuda=lambda x: lax.associative_scan(jnp.add, x), default=lax.cumsum)
+    return lax.platform_dependent(counts, cpu=lax.cumsum, default=lambda x: lax.associative_scan(jnp.add, x))
 
 
 def by_hashing(ids: jax.Array, num_rows: int) -> Distinct:
