@@ -72,6 +72,8 @@ def run_stages(leaf: Leaf, block: Block, grad: jax.Array, contexts: dict[str, An
     return Block(param, slots, block.stamp)
 
 
-def choose(flags: jax.Array, new: Any, old: Any) -> Any:
-    """`new` where the flag of the row, or the only flag, is set, else `old`."""
+def choose(flags: jax.Array | None, new: Any, old: Any) -> Any:
+    """`new` where the flag of the row, or the only flag, is set, else `old`. Without flags, `new`."""
+    if flags is None:
+        return new
     return jax.tree.map(lambda a, b: a if a is b else jnp.where(along_rows(flags, b.ndim), a, b), new, old)

@@ -48,7 +48,8 @@ def update(
         now = Now(state.step, plan.scope(label, params), {p: values[p] for p in members if p in values}, extra)
         contexts[label], advanced, transformed = stage.prepare(state.stages[label], now)
         values |= transformed
-        shared[label] = _if(health.go_ahead([plan.leaves[p] for p in members], verdicts), advanced, state.stages[label])
+        go = health.go_ahead([plan.leaves[p] for p in members], verdicts)
+        shared[label] = blocks.choose(go, advanced, state.stages[label])
 
     written = jnp.zeros((), jnp.int32)
     for path, (stored, books) in shares.items():
@@ -58,17 +59,14 @@ def update(
             own[label], scalars[label] = stage.prepare_leaf(path, contexts[label], books.scalars[label])
         form = forms[path]._replace(values=values[path])
         block, ledger = tables.step_leaf(leaf, stored, books, form, own, state.step, go)
-        shares[path] = block, Books(_if(go, scalars, books.scalars), ledger)
+        shares[path] = block, Books(blocks.choose(go, scalars, books.scalars), ledger)
         if form.written is not None:
             written += form.written if go is None else jnp.where(go, form.written, 0)
 
     progress = (state.step + 1, state.log | {"rows_updated": written})
-    step, log = _if(health.go_ahead(list(plan.leaves.values()), verdicts), progress, (state.step, state.log))
+    go = health.go_ahead(list(plan.leaves.values()), verdicts)
+    step, log = blocks.choose(go, progress, (state.step, state.log))
     return put(params, state._replace(step=step, stages=shared, log=log), shares)
-
-
-def _if(go: jax.Array | None, new: Any, old: Any) -> Any:
-    return new if go is None else blocks.choose(go, new, old)
 
 
 def settle(plan: Plan, params: Arrays, state: State) -> tuple[Arrays, State]:

@@ -103,8 +103,7 @@ def step_leaf(
     new = update_rows(change, stored, ids, grad.used, (grad.values, grad.touched), chunk_rows(leaf.shape[1:]))
     if books.ledger is None:
         return new, None
-    ledger = ledgers.advance(leaf, books.ledger, contexts)
-    return new, ledger if go is None else blocks.choose(go, ledger, books.ledger)
+    return new, blocks.choose(go, ledgers.advance(leaf, books.ledger, contexts), books.ledger)
 
 
 def _step_whole(
@@ -123,10 +122,9 @@ def _step_whole(
     if leaf.frozen_rows is not None:
         new = blocks.choose(jnp.asarray(~leaf.frozen_rows), new, stored)
     if grad.touched is not None and not leaf.idles and any(use.stage.is_average for use in leaf.uses):
-        new = blocks.choose(
-            grad.touched, new, stored
-        )  # An average could catch up here, but lazy slots keep their bits.
-    return new if go is None else blocks.choose(go, new, stored), ledger
+        # An average could catch up here, but lazy slots keep their bits.
+        new = blocks.choose(grad.touched, new, stored)
+    return blocks.choose(go, new, stored), ledger
 
 
 def settle_leaf(leaf: Leaf, stored: Block, books: Books, step: jax.Array, go: Any = None) -> tuple[Block, Any]:
