@@ -1,5 +1,6 @@
 """The operations of an optimizer, on arrays by path and under a trace."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +17,7 @@ from fnopt.optim.sharding import automatic
 from fnopt.optim.stage import Arrays, Now
 from fnopt.optim.state import State, fresh, put, take
 from fnopt.optim.tables import Gradient
+from fnopt.sparse.derive import Lagging
 from fnopt.sparse.mesh import take_rows
 from fnopt.sparse.notes import Noted, Table
 
@@ -105,9 +107,10 @@ def averaged(plan: Plan, params: Arrays, state: State, labels: list[str], debias
     return result
 
 
-def lagging(plan: Plan, params: Arrays, state: State) -> dict[str, Noted]:
+def lagging(plan: Plan, params: Arrays, state: State) -> Lagging:
     """For the gradient interpreter, the up-to-date values of the tables whose stored rows are behind."""
-    return {path: _up_to_date(plan.leaves[path], *take(plan.leaves[path], params, state)) for path in state.ledgers}
+    leaves = [plan.leaves[path] for path in state.ledgers]
+    return {leaf.path: functools.partial(_up_to_date, leaf, *take(leaf, params, state)) for leaf in leaves}
 
 
 def _up_to_date(leaf: Leaf, stored: Block, books: Books) -> Noted:

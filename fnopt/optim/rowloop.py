@@ -1,12 +1,12 @@
 """Gathering rows of some tables, changing them, and writing them back in place."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import jax.core
+import jax.numpy as jnp
 from jax import lax
 
 from fnopt.sparse.distinct import at
@@ -36,37 +36,49 @@ def update_rows(
     needs `len(ids)` to be at most `chunk` or a multiple of it.
     """
 
-    def at_once(tables: T, ids: jax.Array, inputs: Any) -> T:
-        new = fenced(lambda: change(jax.tree.map(lambda table: take_rows(table, ids), tables), ids, inputs))
-        return jax.tree.map(lambda table, rows: at(table, ids, "set", rows), tables, new)
+    def at_once(tables: T, ids: jax.Array, inputs: Any, cut: Callable[[jax.Array], jax.Array] = lambda x: x) -> T:
+        def read() -> tuple[jax.Array, T]:
+            own = cut(ids)
+            return own, change(
+                jax.tree.map(lambda table: take_rows(table, own), tables), own, jax.tree.map(cut, inputs)
+            )
+
+        own, new = fenced(read)
+        return jax.tree.map(lambda table, rows: at(table, own, "set", rows), tables, new)
 
     def in_chunks(tables: T, ids: jax.Array, inputs: Any) -> T:
-        def one(index: jax.Array, tables: T) -> T:
-            cut = functools.partial(lax.dynamic_slice_in_dim, start_index=index * chunk, slice_size=chunk)
-            return at_once(tables, cut(ids), jax.tree.map(cut, inputs))
+        def one(start: jax.Array, tables: T) -> T:
+            options = {"slice_size": chunk, "allow_negative_indices": False}
+            return at_once(tables, ids, inputs, lambda array: lax.dynamic_slice_in_dim(array, start, **options))
 
-        return _repeat(one, tables, (count + chunk - 1) // chunk, len(ids) // chunk)
+        return _repeat(one, tables, count, len(ids), chunk)
 
     if len(ids) <= chunk or mesh_of((tables, ids)):
         return at_once(tables, ids, inputs)
     return lax.platform_dependent(tables, ids, inputs, cpu=in_chunks, default=at_once)
 
 
-def _repeat(body: Callable[[jax.Array, T], T], start: T, needed: jax.Array, limit: int) -> T:
-    """A loop whose iterations from `needed` to `limit` change nothing, and are left out.
+def _repeat(body: Callable[[jax.Array, T], T], start: T, needed: jax.Array, limit: int, stride: int) -> T:
+    """A loop over `range(0, limit, stride)` whose turns from `needed` on change nothing, and are left out.
 
     JAX cannot differentiate in reverse through a traced bound, so a derivative runs to the limit.
     """
     traced = jax.make_jaxpr(body)(needed, start)
     structure = jax.tree.structure(start)
 
-    def run(stop: Any, constants: list[Any], start: T) -> T:
-        def one(index: jax.Array, carry: T) -> T:
-            index = lax.convert_element_type(index, needed.dtype)
-            return structure.unflatten(jax.core.eval_jaxpr(traced.jaxpr, constants, index, *jax.tree.leaves(carry)))
+    def turn(constants: list[Any], index: jax.Array, carry: T) -> T:
+        return structure.unflatten(jax.core.eval_jaxpr(traced.jaxpr, constants, index, *jax.tree.leaves(carry)))
 
-        return lax.fori_loop(0, stop, one, start)
+    @jax.custom_jvp
+    def loop(needed: jax.Array, constants: list[Any], start: T) -> T:
+        def one(pair: tuple[jax.Array, T]) -> tuple[jax.Array, T]:
+            return pair[0] + stride, turn(constants, *pair)
 
-    loop = jax.custom_jvp(run)
-    loop.defjvp(lambda primals, tangents: jax.jvp(functools.partial(run, limit), primals[1:], tangents[1:]))
+        return lax.while_loop(lambda pair: pair[0] < needed, one, (jnp.zeros_like(needed), start))[1]
+
+    def to_the_limit(constants: list[Any], start: T) -> T:
+        indices = jnp.arange(0, limit, stride, needed.dtype)
+        return lax.scan(lambda carry, index: (turn(constants, index, carry), None), start, indices)[0]
+
+    loop.defjvp(lambda primals, tangents: jax.jvp(to_the_limit, primals[1:], tangents[1:]))
     return loop(needed, list(traced.consts), start)

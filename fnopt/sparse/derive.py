@@ -20,6 +20,11 @@ from fnopt.sparse.primitives import stored_table
 from fnopt.sparse.rows import Rows
 
 Arrays = dict[str, Any]
+Lagging = Mapping[str, Callable[[], Noted]]
+"""Stand-ins for the parameters whose stored values are out of date.
+
+They are made inside the fence: the whole table would be computed if it were an argument, even an unused one.
+"""
 Program = Callable[[Arrays], tuple[Any, Arrays]]
 """Maps the trainable arrays by path to some output and the dense gradients by path."""
 
@@ -68,12 +73,9 @@ class Derivative:
         return run
 
     def interpret(
-        self, program: Program, params: PyTree, lagging: Mapping[str, Noted], frozen: Collection[str] = ()
+        self, program: Program, params: PyTree, lagging: Lagging, frozen: Collection[str] = ()
     ) -> tuple[Callable[[], tuple[Any, dict[str, Noted]]], bool]:
-        """A function that runs the program with notes, and whether any parameter may be a table.
-
-        `lagging` stands in for the parameters whose stored values are out of date.
-        """
+        """A function that runs the program with notes, and whether any parameter may be a table."""
         trainable = {path: leaf for path, leaf in paths.arrays(params).items() if paths.is_trainable(leaf)}
         if not trainable:
             raise ValueError(
@@ -85,8 +87,9 @@ class Derivative:
         lengths = indexed_lengths(jaxpr) & {len(array) for array in arrays.values() if array.ndim}
 
         def note(path: str, array: jax.Array) -> Noted:
-            is_table = array.ndim and len(array) in lengths
-            return lagging.get(path) or (stored_table(array) if is_table else Noted(array))
+            if path in lagging:
+                return lagging[path]()
+            return stored_table(array) if array.ndim and len(array) in lengths else Noted(array)
 
         def run() -> tuple[Any, dict[str, Noted]]:
             results = Interpreter(lengths).run(jaxpr, [note(path, array) for path, array in arrays.items()])
@@ -99,7 +102,7 @@ class Derivative:
         self,
         program: Program,
         params: PyTree,
-        lagging: Mapping[str, Noted],
+        lagging: Lagging,
         frozen: Collection[str] = (),
         then: Callable[[PyTree], Any] = lambda grads: grads,
     ) -> tuple[Any, PyTree]:

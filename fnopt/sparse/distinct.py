@@ -1,15 +1,18 @@
 """Finding the distinct ids of a batch."""
 
+import functools
 from typing import NamedTuple
 
 import jax
+import jax.custom_batching
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from fnopt.sparse.mesh import mesh_of, take_rows
+from fnopt.sparse.mesh import mesh_of
 
 _GOLDEN = np.uint32(2654435761)  # Knuth's multiplier, 2**32 over the golden ratio.
+_NONE = np.int32(-1)
 
 
 class Distinct(NamedTuple):
@@ -58,37 +61,43 @@ def _running_count(flags: jax.Array) -> jax.Array:
 
 def by_hashing(ids: jax.Array, num_rows: int) -> Distinct:
     """The distinct ids in the order they first appear. On CPU this is several times faster than a sort."""
-    size = len(ids)
-    leader = _first_appearance(ids, num_rows)
-    rank = jnp.cumsum(leader == jnp.arange(size), dtype=jnp.int32)
-    place = jnp.where(leader < size, take_rows(rank, leader) - 1, size)
-    return Distinct(at(jnp.full_like(ids, num_rows), place, "set", ids), place, rank[-1])
+    return _hash(jnp.where(in_range(ids, num_rows), ids, _NONE))
 
 
-def _first_appearance(ids: jax.Array, num_rows: int) -> jax.Array:
-    """For each id, the first position that holds it; for filler, `len(ids)`.
+@jax.jit
+@jax.custom_batching.sequential_vmap
+def _hash(ids: jax.Array) -> Distinct:
+    """Enter the ids in a hash table, one at a time.
 
-    In each round the ids still unplaced claim a bucket, and the earliest position wins it. Those that lose
-    to a different id try again under another hash. Every round places some id; three usually place all.
+    XLA compiles a loop that touches only a few scalars in each turn into one kernel. That runs about as fast
+    as the dozens of kernels of a vectorized form, and compiles in a quarter of the time. Every read ends in
+    the inner loop's carry, which orders it before the writes, so that no array is copied.
     """
     size = len(ids)
-    bits = (4 * size - 1).bit_length()
-    positions = jnp.arange(size, dtype=jnp.int32)
+    bits = (2 * size - 1).bit_length()
+    get = functools.partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
+    put = functools.partial(lax.dynamic_update_index_in_dim, axis=0, allow_negative_indices=False)
 
-    def winners(buckets: jax.Array, count: int) -> jax.Array:
-        return take_rows(at(jnp.full(count, size, jnp.int32), buckets, "min", positions), buckets)
+    def enter(carry: tuple[jax.Array, jax.Array, Distinct]) -> tuple[jax.Array, jax.Array, Distinct]:
+        i, buckets, (found, places, used) = carry
+        id = get(ids, i)
+        stride = id | 1  # An odd stride visits every bucket.
 
-    if num_rows <= 2**bits:
-        return jnp.where(in_range(ids, num_rows), winners(ids, num_rows), size)
+        def probe(last: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            bucket = (last[0] + stride) & (2**bits - 1)
+            place = get(buckets, bucket)
+            return bucket, place, (place != _NONE) & (get(found, place) != id)
 
-    def one_round(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        leader, multiplier = carry
-        hashed = (ids.astype(jnp.uint32) * multiplier >> (32 - bits)).astype(jnp.int32)
-        winner = winners(jnp.where(leader < 0, hashed, -1), 2**bits)
-        return jnp.where((leader < 0) & (take_rows(ids, winner) == ids), winner, leader), multiplier * _GOLDEN
+        home = (id.astype(jnp.uint32) * _GOLDEN >> (32 - bits)).astype(jnp.int32)
+        bucket, place, _ = lax.while_loop(lambda last: last[2], probe, (home - stride, home, jnp.bool_(True)))
+        is_new = (id != _NONE) & (place == _NONE)
+        place = lax.select(is_new, used, place)
+        found = put(found, lax.select(is_new, id, _NONE), used)
+        return i + 1, put(buckets, place, bucket), Distinct(found, put(places, place, i), used + is_new)
 
-    unplaced = jnp.where(in_range(ids, num_rows), -1, size).astype(jnp.int32)
-    return lax.while_loop(lambda carry: carry[0].min() < 0, one_round, (unplaced, jnp.uint32(_GOLDEN)))[0]
+    zero, blank = jnp.int32(0), jnp.full(size, _NONE)
+    start = zero, jnp.full(2**bits, _NONE), Distinct(blank, blank, zero)
+    return lax.while_loop(lambda carry: carry[0] < size, enter, start)[2]
 
 
 def sum_by(place: jax.Array, values: jax.Array, size: int) -> jax.Array:
