@@ -19,7 +19,7 @@ from fnopt.cli.skipgrams import SkipGrams
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="gloo and process groups")
 
 ROOT = Path(__file__).parents[1]
-ROWS, EVERY = 20_000, 3  # More rows than twice a batch's ids, so that the table is stepped by rows.
+ROWS, EVERY = 20_000, 3  # Many more rows than a batch has ids, so that the table is stepped by rows.
 
 
 @pytest.fixture(autouse=True)

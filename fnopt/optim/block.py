@@ -10,7 +10,7 @@ from fnopt.optim.plan import Leaf
 from fnopt.optim.rounding import noise, round_stochastically
 from fnopt.optim.stage import Arrays
 from fnopt.params.paths import is_trainable, join, wide_dtype
-from fnopt.sparse.rows import along_rows
+from fnopt.sparse.indexing import along_rows
 
 
 class Block(NamedTuple):

@@ -28,12 +28,16 @@ def restrict(plan: Plan, params: Arrays, state: State, grads: Arrays) -> dict[st
     for path, grad in grads.items():
         leaf = plan.leaves[path]
         form = tables.restrict(leaf, grad, params[path], take(leaf, params, state)[1])
-        if form.is_raw:  # Here the rate fuses with the backward pass. Before the scatter it would be a pass of its own.
-            label, rule, _ = leaf.rule
-            context = rule.prepare(state.stages[label], Now(state.step, plan.scope(label, params), {}, {}))[0]
-            form = form._replace(values=rule.apply(jnp.zeros_like(form.values), form.values, {}, context)[0])
-        forms[path] = form
+        forms[path] = _as_step(plan, leaf, params, state, form) if form.is_raw else form
     return forms
+
+
+def _as_step(plan: Plan, leaf: Leaf, params: Arrays, state: State, form: Gradient) -> Gradient:
+    """Apply a linear rule here, where it fuses with the backward pass. Later it would be a pass of its own."""
+    label, rule, _ = leaf.rule
+    context = rule.prepare(state.stages[label], Now(state.step, plan.scope(label, params), {}, {}))[0]
+    steps = [rule.apply(jnp.zeros_like(own.values), own.values, {}, context)[0] for own in form.values]
+    return form._replace(values=[own._replace(values=step) for own, step in zip(form.values, steps)])
 
 
 def update(

@@ -11,11 +11,17 @@ from fnopt.optim.plan import Leaf, Plan
 from fnopt.optim.stage import SCALARS, Arrays
 from fnopt.optim.state import State, path_code
 from fnopt.params import paths
+from fnopt.sparse.terms import Terms
 
 
 def square_sum(values: jax.Array) -> jax.Array:
     """Written once, so that the compiler shares it between the check for NaN and a clip's norm."""
     return jnp.sum(jnp.square(values))
+
+
+def _size(grad: jax.Array | list[Terms]) -> Any:
+    """A number that is finite if the gradient is, and can be squared."""
+    return sum(square_sum(terms.extremes()) for terms in grad) if isinstance(grad, list) else square_sum(grad)
 
 
 def _is_watched(leaf: Leaf, state: State) -> bool:
@@ -32,7 +38,7 @@ def _is_watched(leaf: Leaf, state: State) -> bool:
 
 def inspect(plan: Plan, grads: Arrays, state: State) -> tuple[dict[str, Any], State]:
     """For each guard whether its gradients are finite, and the state with any that is not on record."""
-    squares = {path: square_sum(grad) for path, grad in grads.items() if _is_watched(plan.leaves[path], state)}
+    squares = {path: _size(grad) for path, grad in grads.items() if _is_watched(plan.leaves[path], state)}
     if not squares:
         return {}, state
     finite = jnp.isfinite(jnp.stack([square.astype(jnp.float32) for square in squares.values()]))

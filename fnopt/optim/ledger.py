@@ -16,8 +16,8 @@ import jax.numpy as jnp
 from fnopt.optim.plan import Leaf
 from fnopt.optim.stage import Arrays, Idle
 from fnopt.params.paths import wide_dtype
+from fnopt.sparse.indexing import along_rows
 from fnopt.sparse.mesh import take_rows
-from fnopt.sparse.rows import along_rows
 
 RESTING = -1
 """The stamp of a frozen row, which is never behind."""

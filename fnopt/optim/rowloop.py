@@ -9,8 +9,8 @@ import jax.core
 import jax.numpy as jnp
 from jax import lax
 
-from fnopt.sparse.distinct import at
 from fnopt.sparse.fence import fenced
+from fnopt.sparse.indexing import at
 from fnopt.sparse.mesh import mesh_of, take_rows
 
 T = TypeVar("T")

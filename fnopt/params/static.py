@@ -1,5 +1,6 @@
 """`jax.jit` for trees that also hold things other than arrays, as Equinox models do."""
 
+import contextvars
 import functools
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -14,6 +15,11 @@ _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 _NEEDS_A_VALUE = (TypeError, ValueError, LookupError, AttributeError, AssertionError, OverflowError)
 _array_types: set[type] = set()  # Checking a type once is quicker than checking every leaf.
 _plain_types: set[type] = set()
+_unsearched = contextvars.ContextVar[object]("unsearched", default=None)  # The `Jitted` that skipped its search.
+
+
+class _NotCompiledError(Exception):
+    """Arguments that were not searched for static leaves are unlike any before."""
 
 
 def holds_only_arrays(kind: type) -> None:
@@ -73,9 +79,13 @@ class Jitted:
     def __init__(self, function: Callable[..., Any], models: int, **options: Any) -> None:
         self._models, self._options = models, options
         self._needed: dict[Hashable, frozenset[int]] = {}  # The positions of static numbers among the leaves.
-        self._returns_statics = False
+        self._returns_statics = self._is_traced = self._must_search = False
 
         def traceable(*args: Any, **kwargs: Any) -> Any:
+            if _unsearched.get() is self:
+                raise _NotCompiledError
+            self._must_search |= _has_python_values(args[:models]) or _has_python_values((args, kwargs), False)
+            self._is_traced = True
             result = function(*reveal(args), **reveal(kwargs))
             hidden = hide(result)
             self._returns_statics |= hidden is not result
@@ -113,11 +123,31 @@ class Jitted:
         return call(method, self._needed[structure])
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        result = self._run(self._jit, args, kwargs)
+        result = self._call(args, kwargs)
         return reveal(result) if self._returns_statics else result
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """While all calls hold only arrays, skip the search: it is a twentieth of a step on many small leaves."""
+        if self._is_traced and not self._must_search:
+            token = _unsearched.set(self)
+            try:
+                return self._jit(*args, **kwargs)
+            except (_NotCompiledError, TypeError, OverflowError):  # These come before anything has run.
+                pass
+            finally:
+                _unsearched.reset(token)
+        return self._run(self._jit, args, kwargs)
 
     def trace(self, *args: Any, **kwargs: Any) -> jax.stages.Traced:
         return self._run(self._jit.trace, args, kwargs)
+
+
+def _has_python_values(tree: PyTree, numbers: bool = True) -> bool:
+    """Whether traced arguments hold a `Static`, or a scalar that `jit` could not tell from a static number."""
+    leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Static))
+    scalars = [jax.typeof(leaf) for leaf in leaves if not isinstance(leaf, Static) and not np.ndim(leaf)]
+    is_ambiguous = any(scalar.dtype == bool or (numbers and scalar.weak_type) for scalar in scalars)
+    return is_ambiguous or any(isinstance(leaf, Static) for leaf in leaves)
 
 
 def _fewest(attempt: Callable[[frozenset[int]], Any], known: frozenset[int], suspects: list[int]) -> frozenset[int]:

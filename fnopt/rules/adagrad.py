@@ -11,7 +11,7 @@ from fnopt.optim.optimizer import Optimizer
 from fnopt.optim.stage import Idle
 from fnopt.rules.roots import inverse_sqrt, sqrt
 from fnopt.rules.rule import Options, shipped
-from fnopt.sparse.rows import along_rows
+from fnopt.sparse.indexing import along_rows
 
 
 def _at_least_zero(owner: str, **values: Any) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from fnopt.optim import hyper
 from fnopt.optim.optimizer import Optimizer
 from fnopt.optim.stage import SCALARS, Arrays, Now, Scope, Stage
-from fnopt.sparse.rows import along_rows
+from fnopt.sparse.indexing import along_rows
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)

@@ -12,7 +12,9 @@ from jax.typing import ArrayLike
 from fnopt.params import paths
 from fnopt.params.paths import PyTree
 from fnopt.sparse.mesh import replicate, typed_like
-from fnopt.sparse.rows import Rows, is_rows
+from fnopt.sparse.rows import Rows, has_bags, is_rows, terms_of, with_terms
+
+_MOST_SCATTERS = 8  # Lookups that are kept apart cost a scatter each, to compile and to run.
 
 
 def _map(on_rows: Callable[[Rows], Any], on_array: Callable[[Any], Any], tree: PyTree) -> PyTree:
@@ -38,7 +40,10 @@ def concatenate(*parts: Rows) -> Rows:
     if parts[0].ids.ndim > 1:
         return jax.vmap(concatenate)(*parts)
     ids = jnp.concatenate([replicate(part.ids) for part in parts])
-    return Rows(ids, jnp.concatenate([replicate(part.values) for part in parts]), parts[0].num_rows)
+    rows = Rows(ids, jnp.concatenate([replicate(part.values) for part in parts]), parts[0].num_rows)
+    if len(parts) > _MOST_SCATTERS or not any(map(has_bags, parts)):
+        return rows
+    return with_terms(rows, (terms for part in parts for terms in terms_of(part)))
 
 
 def add(a: PyTree, b: PyTree) -> PyTree:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from fnopt.sparse.indexing import at, in_range
 from fnopt.sparse.mesh import mesh_of
 
 _GOLDEN = np.uint32(2654435761)  # Knuth's multiplier, 2**32 over the golden ratio.
@@ -21,15 +22,6 @@ class Distinct(NamedTuple):
     ids: jax.Array
     place: jax.Array
     used: jax.Array
-
-
-def in_range(ids: jax.Array, num_rows: int) -> jax.Array:
-    return (ids >= 0) & (ids < num_rows)
-
-
-def at(array: jax.Array, ids: jax.Array, method: str, values: jax.typing.ArrayLike) -> jax.Array:
-    """`array.at[ids].<method>(values)`, ignoring filler ids."""
-    return getattr(array.at[ids], method)(values, mode="drop", wrap_negative_indices=False)
 
 
 def distinct(ids: jax.Array, num_rows: int) -> Distinct:
@@ -98,8 +90,3 @@ def _hash(ids: jax.Array) -> Distinct:
     zero, blank = jnp.int32(0), jnp.full(size, _NONE)
     start = zero, jnp.full(2**bits, _NONE), Distinct(blank, blank, zero)
     return lax.while_loop(lambda carry: carry[0] < size, enter, start)[2]
-
-
-def sum_by(place: jax.Array, values: jax.Array, size: int) -> jax.Array:
-    """`segment_sum` into `size` rows, leaving out filler."""
-    return jax.ops.segment_sum(values, place, size, mode="drop")

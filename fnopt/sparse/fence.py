@@ -24,6 +24,13 @@ def fenced(compute: Callable[[], T], needed: Callable[[], bool] = lambda: True) 
     traced.eval_shape()
     if not needed():
         return traced()
-    return lax.platform_dependent(
-        cpu=lambda: set_xla_metadata(traced(), inlineable="false"), default=lambda: lax.optimization_barrier(traced())
-    )
+    return lax.platform_dependent(cpu=lambda: _not_inlined(traced), default=lambda: lax.optimization_barrier(traced()))
+
+
+def apart(compute: Callable[[], T]) -> T:
+    """Call `compute` so that a CPU's compiler fuses nothing into it or out of it."""
+    return _not_inlined(jax.jit(compute))
+
+
+def _not_inlined(jitted: Callable[[], T]) -> T:
+    return set_xla_metadata(jitted(), inlineable="false")

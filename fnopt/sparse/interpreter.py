@@ -4,6 +4,7 @@ Every equation is bound as JAX would bind it, so the dense result is always at h
 notes say how to do without it, and the compiler removes what is then unused.
 """
 
+import collections
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -17,6 +18,7 @@ from fnopt.sparse import compat
 from fnopt.sparse.arithmetic import concatenate
 from fnopt.sparse.mesh import take_rows, zeros_of
 from fnopt.sparse.notes import Cause, Noted, Sparse, Table, parts_of
+from fnopt.sparse.pooling import as_it_is, written_once
 from fnopt.sparse.primitives import LOOKUPS, annotate
 from fnopt.sparse.rows import Rows
 
@@ -48,10 +50,12 @@ class Interpreter:
         def read(atom: Any) -> Noted:
             return Noted(atom.val) if isinstance(atom, Literal) else known[atom]
 
+        uses = collections.Counter(atom for eqn in jaxpr.eqns for atom in eqn.invars if not isinstance(atom, Literal))
         for eqn in jaxpr.eqns:
             stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
             with source_info_util.user_context(eqn.source_info.traceback, name_stack=stack), eqn.ctx.manager:
-                known.update(zip(eqn.outvars, self._apply(eqn, [read(atom) for atom in eqn.invars])))
+                for var, item in zip(eqn.outvars, self._apply(eqn, [read(atom) for atom in eqn.invars])):
+                    known[var] = written_once(item) if uses[var] > 1 else item
         return [read(atom) for atom in jaxpr.outvars]
 
     def _apply(self, eqn: JaxprEqn, inputs: list[Noted]) -> list[Noted]:
@@ -61,8 +65,9 @@ class Interpreter:
         values = compat.bind(eqn, *(item.value for item in inputs))
         if len(values) != 1 or enter or not isinstance(values[0], jax.Array):
             return [Noted(value, Cause(eqn)) for value in values]
-        result = annotate(eqn, inputs, values[0])
-        if isinstance(result.note, Sparse) and not self._is_table_sized(eqn.outvars[0]):
+        is_table_sized = self._is_table_sized(eqn.outvars[0])
+        result = annotate(eqn, inputs, values[0], is_table_sized)
+        if isinstance(result.note, Sparse) and not is_table_sized:
             return [Noted(result.value, Cause(eqn, zero=parts_of(result) == ()))]
         if isinstance(result.note, Cause):
             self._whole_uses += [eqn] * any(isinstance(item.note, Table) for item in inputs)
@@ -91,7 +96,7 @@ class Interpreter:
         if eqn.primitive not in compat.CUSTOM_DERIVATIVES:
             return results
         models = compat.bind(eqn, *(item.value for item in inputs))
-        return [Noted(_differentiated_as(value, model), note) for (value, note), model in zip(results, models)]
+        return [as_it_is(Noted(_differentiated_as(x, model), note)) for (x, note), model in zip(results, models)]
 
     def _scan(self, eqn: JaxprEqn, inputs: list[Noted]) -> list[Noted]:
         """A gradient that the loop adds up in its carry becomes the rows of every iteration."""
@@ -194,7 +199,7 @@ def _behind_barrier(inputs: list[Noted]) -> list[Noted]:
     """Without this XLA would keep the values of a checkpoint's forward pass instead of recomputing them."""
     plain = {i: item.value for i, item in enumerate(inputs) if not isinstance(item.note, Table | Sparse)}
     held = lax.optimization_barrier(plain)
-    return [item._replace(value=held.get(i, item.value)) for i, item in enumerate(inputs)]
+    return [as_it_is(item._replace(value=held.get(i, item.value))) for i, item in enumerate(inputs)]
 
 
 def _blaming(call: JaxprEqn, inputs: list[Noted], result: Noted) -> Noted:

@@ -12,9 +12,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 from fnopt.params.paths import wide_dtype
-from fnopt.sparse.distinct import in_range, sum_by
+from fnopt.sparse.indexing import along_rows, in_range, sum_by
 from fnopt.sparse.mesh import mesh_of
-from fnopt.sparse.rows import along_rows, as_ids
+from fnopt.sparse.rows import as_ids
 
 
 def lookup(

@@ -44,17 +44,26 @@ class Cause(NamedTuple):
 
 
 class Gathered(NamedTuple):
-    """The value is a lookup in a stored table, and `part(axis, i)` is its slice `i` along an axis of the ids."""
+    """The value is a lookup in a stored table, perhaps with some arithmetic, and `read(cut)` computes it again.
 
-    part: Callable[[int, int], jax.Array]
+    `cut` is applied to the ids and to every other operand. It may slice one of the first `id_axes` axes.
+    """
+
+    read: Callable[[Callable[[jax.Array], jax.Array]], jax.Array]
     id_axes: int
+
+
+class Spread(NamedTuple):
+    """The value is the product of smaller `factors`, broadcast. Each has as many axes as the value."""
+
+    factors: tuple[jax.Array, ...]
 
 
 class Noted(NamedTuple):
     """A value as JAX would compute it. If only its note is used, the compiler removes the computation."""
 
     value: Any
-    note: Table | Sparse | Gathered | Cause | None = None
+    note: Table | Sparse | Gathered | Spread | Cause | None = None
 
 
 def parts_of(item: Noted) -> tuple[Rows, ...] | None:

@@ -1,6 +1,5 @@
 """How each first-order primitive passes notes on. A rule returns None where it knows nothing."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -12,13 +11,12 @@ from jax.extend.core import JaxprEqn, Literal, primitives
 from jax.sharding import AbstractMesh
 
 from fnopt.params.paths import is_trainable
-from fnopt.sparse import compat
+from fnopt.sparse import compat, pooling
 from fnopt.sparse.arithmetic import psum
-from fnopt.sparse.distinct import in_range
-from fnopt.sparse.fence import fenced
+from fnopt.sparse.indexing import in_range
 from fnopt.sparse.mesh import mesh_of, replicate, retype, take_rows, typed_like
 from fnopt.sparse.notes import Cause, Gathered, Noted, Sparse, Table, parts_of
-from fnopt.sparse.rows import Rows, as_ids, real_values
+from fnopt.sparse.rows import Rows, as_ids, real_values, with_terms
 
 Mode = lax.GatherScatterMode
 RowFunction = Callable[[jax.Array], jax.Array]
@@ -26,14 +24,15 @@ RowFunction = Callable[[jax.Array], jax.Array]
 LOOKUPS = (lax.gather_p, lax.dynamic_slice_p, lax.scatter_add_p, lax.dynamic_update_slice_p)
 _ANNOTATIONS = (lax.sharding_constraint_p, lax.copy_p, primitives.device_put_p, primitives.name_p)
 _RESHAPES = (lax.reshape_p, lax.broadcast_in_dim_p, lax.squeeze_p)
-_POOLING_MIN_SIZE, _LONGEST_UNROLLED_BAG = 2**16, 64
 _SUMS = (primitives.add_jaxvals_p, lax.add_p)
 
 
-def annotate(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted:
+def annotate(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array, is_table_sized: bool) -> Noted:
     """The result of an equation with one output, given the `value` that JAX computes for it."""
     rule = _RULES.get(eqn.primitive) or (_device_sum if eqn.primitive.name in compat.DEVICE_SUMS else None)
     found = (rule and rule(eqn, inputs, value)) or _row_by_row(eqn, inputs, value)
+    if not found and not is_table_sized:
+        found = pooling.follow(eqn, inputs, value)
     return found or Noted(value, _blame(eqn, inputs))
 
 
@@ -153,34 +152,12 @@ def _gather(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted | Non
     if 0 not in axes.start_index_map or params["slice_sizes"][0] != 1:
         return None
     if note.stored:
-        return _in_parts(eqn, table, indices, value)
+        return pooling.gathered(eqn, table, indices, value)
     indices, column = replicate(jnp.asarray(indices)), axes.start_index_map.index(0)
     ids = _row_ids(indices, column, len(table), clamp=params["mode"] in (Mode.CLIP, Mode.PROMISE_IN_BOUNDS))
     local = _into_block(indices, column, in_range(ids, len(table)))
     options = {name: params[name] for name in ("mode", "fill_value")}
     return Noted(typed_like(lax.gather(note.read(ids), local, axes, params["slice_sizes"], **options), value))
-
-
-def _in_parts(eqn: JaxprEqn, table: jax.Array, indices: jax.Array, value: jax.Array) -> Noted | None:
-    axes, id_axes = eqn.params["dimension_numbers"], indices.ndim - 1
-    leading = all(axis >= id_axes for axis in axes.offset_dims) and not axes.operand_batching_dims
-    if value.size < _POOLING_MIN_SIZE or not leading or mesh_of((table, indices)):
-        return None
-
-    def part(axis: int, i: int) -> jax.Array:
-        return compat.bind(eqn, table, lax.slice_in_dim(indices, i, i + 1, axis=axis))[0].squeeze(axis)
-
-    return Noted(value, Gathered(part, id_axes))
-
-
-def _pool(eqn: JaxprEqn, rows: jax.Array, note: Gathered) -> Noted | None:
-    """Add up a bag as its rows are read. XLA would write all the rows out first, at four times the cost."""
-    axis, *others = eqn.params["axes"] or (note.id_axes,)
-    if others or axis >= note.id_axes or rows.shape[axis] > _LONGEST_UNROLLED_BAG or rows.dtype.itemsize < 4:
-        return None
-    # Unfenced, the reads would be repeated in every use of the sum, and once for each id in the backward pass.
-    total = fenced(lambda: functools.reduce(jnp.add, (note.part(axis, i) for i in range(rows.shape[axis]))))
-    return Noted(total, Cause(eqn))
 
 
 def _dynamic_slice(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted | None:
@@ -215,17 +192,20 @@ def _scatter_add(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted 
 
     column = axes.scatter_dims_to_operand_dims.index(0)
     ids = _row_ids(indices, column, len(value), clamp=mode == Mode.CLIP)
-    shape = (len(ids), *value.shape[1:])
+    shape, terms = (len(ids), *value.shape[1:]), None
     if window[1:] == value.shape[1:] or not len(ids):
         last = range(updates.ndim - len(axes.update_window_dims), updates.ndim)
         values = jnp.moveaxis(updates, axes.update_window_dims, tuple(last)).reshape(shape)
         for other in range(indices.shape[-1]):  # A whole row that starts past column 0 does not fit.
             if other != column and mode != Mode.CLIP:
                 ids = jnp.where(indices[..., other].reshape(-1) == 0, ids, -1)
+        if updates.shape == indices.shape[:-1] + shape[1:] and tuple(axes.update_window_dims) == tuple(last):
+            terms = pooling.as_terms(ids.reshape(indices.shape[:-1]), inputs[2])
     else:
         local = _into_block(indices, column, in_range(ids, len(value)))
         values = lax.scatter_add(jnp.zeros(shape, value.dtype), local, updates, axes, mode=mode)
-    return Noted(value, note._replace(parts=(*note.parts, Rows(ids, values, len(value)))))
+    part = Rows(ids, values, len(value))
+    return Noted(value, note._replace(parts=(*note.parts, with_terms(part, [terms]) if terms else part)))
 
 
 def _dynamic_update_slice(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted | None:
@@ -272,7 +252,7 @@ def _multiply(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted | N
 def _reduce_sum(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted | None:
     note, axes = inputs[0].note, tuple(eqn.params["axes"])
     if isinstance(note, Gathered):
-        return _pool(eqn, inputs[0].value, note)
+        return pooling.pool(eqn, note, inputs[0].value, value)
     if not isinstance(note, Sparse) or not note.parts or note.carry:
         return None
     if 0 not in axes:

@@ -13,8 +13,10 @@ from jax.tree_util import GetAttrKey
 from jax.typing import ArrayLike
 
 from fnopt.params.paths import SparseArray, is_array, is_trainable, wide_dtype
-from fnopt.sparse.distinct import by_sorting, in_range, sum_by
+from fnopt.sparse.distinct import by_sorting
+from fnopt.sparse.indexing import along_rows, in_range, sum_by
 from fnopt.sparse.mesh import replicate
+from fnopt.sparse.terms import Terms
 
 
 def _not_random(*args: Any) -> NoReturn:
@@ -70,8 +72,9 @@ class Rows(SparseArray):
     [2.0, 0.0, 4.0, 0.0]
     """
 
-    __slots__ = ("_ids", "num_rows", "values")
+    __slots__ = ("_ids", "_terms", "num_rows", "values")
     _ids: jax.Array
+    _terms: tuple[Terms, ...]
     values: jax.Array
     num_rows: int
 
@@ -91,7 +94,7 @@ class Rows(SparseArray):
         self._fill(_opaque(ids), values, num_rows)
 
     def _fill(self, ids: Any, values: Any, num_rows: int) -> None:
-        for name, value in (("_ids", ids), ("values", values), ("num_rows", num_rows)):
+        for name, value in (("_ids", ids), ("_terms", ()), ("values", values), ("num_rows", num_rows)):
             object.__setattr__(self, name, value)
 
     @property
@@ -151,9 +154,20 @@ def is_rows(node: Any) -> bool:
     return isinstance(node, Rows)
 
 
-def along_rows(flags: jax.Array, ndim: int) -> jax.Array:
-    """Shape one number per row so that it broadcasts over rows of `ndim - 1` axes."""
-    return flags.reshape(flags.shape + (1,) * (ndim - flags.ndim))
+def with_terms(rows: Rows, terms: Iterable[Terms]) -> Rows:
+    """The same gradient, which remembers a cheaper form until it is changed or flattened."""
+    noted = rows.with_values(rows.values)
+    object.__setattr__(noted, "_terms", tuple(terms))
+    return noted
+
+
+def has_bags(rows: Rows) -> bool:
+    return bool(rows._terms)
+
+
+def terms_of(rows: Rows) -> tuple[Terms, ...]:
+    """The gradient as terms whose ids, flattened in turn, are `rows.ids`."""
+    return rows._terms or (Terms(rows.ids[:, None], rows.values),)
 
 
 def real_values(rows: Rows) -> jax.Array:

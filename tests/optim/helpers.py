@@ -6,7 +6,7 @@ import numpy as np
 import fnopt
 
 # Rows and ids for each way in which the engine steps a narrow table.
-SIZES = {"masked": (12, 7), "gather": (60, 7), "chunks": (5000, 1500)}
+SIZES = {"masked": (12, 7), "gather": (60, 7), "chunks": (10_000, 1500)}
 
 
 def batches(rows, count, steps=6, width=3, seed=0):

@@ -84,7 +84,7 @@ def test_a_clip_does_not_hide_an_infinite_gradient(clip):
         opt.check(state)
 
 
-@pytest.mark.parametrize("rows", [4, 40])
+@pytest.mark.parametrize("rows", [4, 400])
 def test_filler_does_not_leak_into_the_first_or_last_row(rows):
     opt, start = fnopt.adamw(0.1, weight_decay=0.5), np.ones(rows, np.float32)
     w, state = once(opt, start, Rows([2, 2, 2], [1.0, 1.0, 1.0], rows))
@@ -100,7 +100,7 @@ def test_a_negative_id_and_its_positive_twin_are_one_update():
 
 @pytest.mark.parametrize("padding", [1, 769, 5000])
 def test_the_padding_row_keeps_its_bits(padding):
-    opt, start = fnopt.adamw(0.1, weight_decay=0.5), np.ones((12000, 2), np.float32)
+    opt, start = fnopt.adamw(0.1, weight_decay=0.5), np.ones((50_000, 2), np.float32)
     step = fnopt.train_step(lambda w, ids: fnopt.lookup(w, ids, padding_id=0).sum(), opt)
     w, _, _ = step(start, opt.init(start), np.array([0] * padding + [7]))
     assert np.flatnonzero((np.asarray(w) != start).any(1)).tolist() == [7]
@@ -153,3 +153,10 @@ def test_the_state_does_not_grow_and_the_step_compiles_once():
         w, state, _ = step(w, state, ids)
     assert (len(traces), state.step) == (1, 1000)
     assert jax.tree.map(jax.typeof, state) == types
+
+
+def test_a_small_table_is_stepped_without_copying_its_slots():
+    opt, table = fnopt.skip_nonfinite(fnopt.adam(0.1)), jnp.zeros((500, 8))
+    step = fnopt.train_step(lambda w, ids: jnp.sin(w[ids]).sum(), opt)
+    text = step.lower(table, opt.init(table), jnp.arange(400)).compile().as_text()
+    assert "f32[500,8]{1,0} fusion(" in text and "f32[500,8]{1,0} copy(" not in text

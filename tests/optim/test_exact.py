@@ -226,7 +226,7 @@ def test_lazy_and_exact_stages_mix_as_in_dynet():
 
 
 def test_the_chunk_loop_and_the_masked_pass_agree_with_optax():
-    for ids in (100, 200):  # Two chunks; then more than half as many ids as rows.
+    for ids in (100, 250):  # Two chunks; then about as many ids as rows.
         batches = zipf(70, ids=ids)
         assert_close(
             OPT.settle(*train(OPT, table(), OPT.init(table()), batches))[0], train_optax(TX, table(), batches)[0]

@@ -38,3 +38,14 @@ def test_the_loop_over_chunks_is_for_the_cpu_alone(name):
     assert "stablehlo.while" in text["cpu"] and "tensor<256x64xf32>" in text["cpu"]
     assert "stablehlo.while" not in text["cuda"] and "tensor<256x64xf32>" not in text["cuda"]
     assert "stablehlo.sort" in text["cuda"] and "stablehlo.sort" not in text["cpu"]
+
+
+@pytest.mark.parametrize("name", ["sgd", "adam"])
+def test_accelerators_get_one_gather_and_one_scatter_for_a_bag(name):
+    opt, table = RULES[name], jax.ShapeDtypeStruct((100_000, 64), jnp.float32)
+    step = fnopt.train_step(lambda w, ids: jnp.mean(w[ids].sum(1) ** 2), opt)
+    arguments = (table, jax.eval_shape(opt.init, table), jax.ShapeDtypeStruct((512, 20), jnp.int32))
+    text = {p: jax.export.export(jax.jit(step), platforms=[p])(*arguments).mlir_module() for p in ("cpu", "cuda")}
+    one_position = "tensor<512x1x64xf32> loc"
+    assert text["cpu"].count(one_position) >= 20 > text["cuda"].count(one_position)
+    assert "stablehlo.while" not in text["cuda"] and "inlineable" not in text["cuda"]

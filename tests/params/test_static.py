@@ -55,3 +55,17 @@ def test_the_functions_own_error_is_raised_and_donates_nothing():
     with pytest.raises(ValueError, match="no such layer"):
         Jitted(function, models=1, donate_argnums=0)(x, 3)
     assert not x.is_deleted()
+
+
+def test_python_values_stay_static_after_calls_that_held_only_arrays():
+    jitted = Jitted(lambda model: (model["w"] * 2, model["other"]), models=1, donate_argnums=0)
+    for other in jnp.ones(()), jnp.ones(()), "text", jnp.asarray(0.5), 0.5, jnp.asarray(True), True, 2**70:
+        kind = type(other)
+        doubled, returned = jitted({"w": jnp.array(X), "other": other})
+        assert doubled.tolist() == (2 * X).tolist() and type(returned) is kind
+
+
+@pytest.mark.parametrize("number", [0.5, 3, True])
+def test_a_python_number_is_not_taken_for_the_array_of_an_earlier_call(number):
+    jitted = Jitted(lambda model: model, models=1)
+    assert [type(jitted(x)) is type(x) for x in (jnp.asarray(number), number, number)] == [True] * 3

@@ -51,16 +51,16 @@ def test_16_bit_slots_follow_a_slow_decay():
 
 
 def test_repeated_16_bit_gradients_are_summed_in_float32():
-    opt, w = fnopt.sgd(1.0), np.zeros(4000, jnp.bfloat16)
-    grad = fnopt.Rows(np.ones(1024, int), np.ones(1024, jnp.bfloat16), 4000)
+    opt, w = fnopt.sgd(1.0), np.zeros(40_000, jnp.bfloat16)
+    grad = fnopt.Rows(np.ones(1024, int), np.ones(1024, jnp.bfloat16), 40_000)
     assert np.asarray(opt.update(w, grad, opt.init(w))[0])[1] == -1024
 
 
 def test_float64_is_kept_beside_float32():
     with jax.enable_x64(True):
         opt = fnopt.chain(fnopt.clip_by_global_norm(9.0), fnopt.adam(0.1, eps=0.0), fnopt.average(0.9))
-        start = {"double": np.zeros(9), "single": np.zeros(9, np.float32)}
-        w, state, _ = run(opt, start, dict.fromkeys(start, stacked_rows([[1]] * 3, [[0.3]] * 3, 9)))
+        start = {"double": np.zeros(90), "single": np.zeros(90, np.float32)}
+        w, state, _ = run(opt, start, dict.fromkeys(start, stacked_rows([[1]] * 3, [[0.3]] * 3, 90)))
     assert (w["double"].dtype, w["single"].dtype) == (np.float64, np.float32)
     assert state.slots["adam"]["double"]["nu"].dtype == np.float64
     assert_close(w["double"][1], -0.3, 1e-14)

@@ -22,7 +22,7 @@ def test_padding_gives_zeros_and_touches_no_row():
 
 
 def test_the_padding_row_keeps_its_bits_under_adamw():
-    opt, table = fnopt.adamw(0.1, weight_decay=0.5), np.full((12_000, 1), 0.3, np.float32)
+    opt, table = fnopt.adamw(0.1, weight_decay=0.5), np.full((100_000, 1), 0.3, np.float32)
     step = fnopt.train_step(lambda w, ids: fnopt.lookup(w, ids, padding_id=0).sum(), opt, donate=False)
     state = opt.init(table)
     for padding in (1, 769, 5000):
