@@ -38,6 +38,7 @@ EPILOG = """workloads:
 other benchmarks, each its own command:
   python -m benchmarks.accuracy  the error of exact AdamW against float64 Optax
   python -m benchmarks.files     checkpoints and text formats
+  python -m benchmarks.floors    the parts of a step that no optimizer in JAX can leave out
   python -m benchmarks.lstm      ops.lstm against Flax
   python -m benchmarks.packed    packed buffers
 

@@ -1,5 +1,6 @@
 """Gathering rows of some tables, changing them, and writing them back in place."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -8,8 +9,9 @@ import jax
 import jax.core
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import jaxpr_as_fun
 
-from fnopt.sparse.fence import fenced
+from fnopt.sparse.fence import apart, as_vectors, fenced, is_copied_slowly
 from fnopt.sparse.indexing import at
 from fnopt.sparse.mesh import mesh_of, take_rows
 
@@ -28,20 +30,25 @@ def update_rows(
     count: jax.Array,
     inputs: Any,
     chunk: int,
+    reused: bool = False,
 ) -> T:
     """Replace rows `ids` of every table by `change(rows, ids, inputs)`.
 
     The first `count` ids are distinct and the rest filler, and `inputs` has one row for each. Accelerators
     and meshes get one wide gather and scatter. A single CPU loops over chunks and stops at the filler, which
-    needs `len(ids)` to be at most `chunk` or a multiple of it.
+    needs `len(ids)` to be at most `chunk` or a multiple of it. `reused` says that `change` uses each row in
+    several places, so that the compiler cannot fuse the gather into it.
     """
+
+    def take(table: jax.Array, ids: jax.Array) -> jax.Array:
+        if reused and is_copied_slowly(table.shape[1:]) and not mesh_of((table, ids)):
+            return apart(lambda: as_vectors(take_rows(table, ids)), lambda: take_rows(table, ids))
+        return take_rows(table, ids)
 
     def at_once(tables: T, ids: jax.Array, inputs: Any, cut: Callable[[jax.Array], jax.Array] = lambda x: x) -> T:
         def read() -> tuple[jax.Array, T]:
             own = cut(ids)
-            return own, change(
-                jax.tree.map(lambda table: take_rows(table, own), tables), own, jax.tree.map(cut, inputs)
-            )
+            return own, change(jax.tree.map(lambda table: take(table, own), tables), own, jax.tree.map(cut, inputs))
 
         own, new = fenced(read)
         return jax.tree.map(lambda table, rows: at(table, own, "set", rows), tables, new)
@@ -64,10 +71,13 @@ def _repeat(body: Callable[[jax.Array, T], T], start: T, needed: jax.Array, limi
     JAX cannot differentiate in reverse through a traced bound, so a derivative runs to the limit.
     """
     traced = jax.make_jaxpr(body)(needed, start)
+    arguments = list(traced.consts), needed, *jax.tree.leaves(start)
+    # The derivative's rule outlives this trace, so what the body captured must become its arguments.
+    pure = jax.make_jaxpr(functools.partial(jax.core.eval_jaxpr, traced.jaxpr))(*arguments)
     structure = jax.tree.structure(start)
 
     def turn(constants: list[Any], index: jax.Array, carry: T) -> T:
-        return structure.unflatten(jax.core.eval_jaxpr(traced.jaxpr, constants, index, *jax.tree.leaves(carry)))
+        return structure.unflatten(jaxpr_as_fun(pure)(*constants, index, *jax.tree.leaves(carry)))
 
     @jax.custom_jvp
     def loop(needed: jax.Array, constants: list[Any], start: T) -> T:
@@ -77,7 +87,7 @@ def _repeat(body: Callable[[jax.Array, T], T], start: T, needed: jax.Array, limi
         return lax.while_loop(lambda pair: pair[0] < needed, one, (jnp.zeros_like(needed), start))[1]
 
     def to_the_limit(constants: list[Any], start: T) -> T:
-        indices = jnp.arange(0, limit, stride, needed.dtype)
+        indices = jnp.arange(0, limit, stride, jnp.int32)
         return lax.scan(lambda carry, index: (turn(constants, index, carry), None), start, indices)[0]
 
     loop.defjvp(lambda primals, tangents: jax.jvp(to_the_limit, primals[1:], tangents[1:]))

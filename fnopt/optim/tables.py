@@ -116,7 +116,8 @@ def step_leaf(
         new = new if new.stamp is None else new._replace(stamp=new.stamp + 1)
         return blocks.narrow(leaf, new, rows, step, ids)
 
-    new = update_rows(change, stored, ids, grad.used, (grad.values, grad.touched), chunk_rows(leaf.shape[1:]))
+    inputs, chunk = (grad.values, grad.touched), chunk_rows(leaf.shape[1:])
+    new = update_rows(change, stored, ids, grad.used, inputs, chunk, reused=books.ledger is not None)
     if books.ledger is None:
         return new, None
     return new, blocks.choose(go, ledgers.advance(leaf, books.ledger, contexts), books.ledger)

@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 
 @jax.custom_jvp
@@ -22,5 +21,5 @@ def _sqrt_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
 
 
 def inverse_sqrt(x: jax.Array) -> jax.Array:
-    """`1 / sqrt(x)`, and 0 at 0."""
-    return jnp.where(x == 0, 0, lax.rsqrt(jnp.where(x == 0, 1, x)))
+    """`1 / sqrt(x)`, and 0 at 0. On CPU `rsqrt` is an estimate and its repair, which take twice as long."""
+    return 1 / jnp.where(x == 0, jnp.inf, sqrt(x))

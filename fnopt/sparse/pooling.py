@@ -14,7 +14,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from fnopt.sparse import compat
-from fnopt.sparse.fence import apart
+from fnopt.sparse.fence import apart, as_vectors, is_copied_slowly
 from fnopt.sparse.mesh import mesh_of
 from fnopt.sparse.notes import Cause, Gathered, Noted, Spread
 from fnopt.sparse.terms import Terms
@@ -90,10 +90,9 @@ def written_once(item: Noted) -> Noted:
 
     def rows() -> jax.Array:
         rows = note.read(lambda whole: whole)
-        # LLVM copies a row of this width entry by entry. A select that changes nothing has it use vectors.
-        return jnp.where(rows == rows, rows, -rows) if 32 < math.prod(rows.shape[note.id_axes :]) <= 64 else rows
+        return as_vectors(rows) if is_copied_slowly(rows.shape[note.id_axes :]) else rows
 
-    return Noted(lax.platform_dependent(cpu=lambda: apart(rows), default=lambda: value))
+    return Noted(apart(rows, lambda: value))
 
 
 def as_it_is(item: Noted) -> Noted:
@@ -114,7 +113,7 @@ def pool(eqn: JaxprEqn, note: Gathered, rows: jax.Array, value: jax.Array) -> No
         return functools.reduce(jnp.add, map(position, range(rows.shape[axis]))).squeeze(axis)
 
     # Were it fused, the reads would be repeated in every use of the sum, and for each id in the backward pass.
-    return Noted(lax.platform_dependent(cpu=lambda: apart(total), default=lambda: value), Cause(eqn))
+    return Noted(apart(total, lambda: value), Cause(eqn))
 
 
 def as_terms(ids: jax.Array, updates: Noted) -> Terms | None:
