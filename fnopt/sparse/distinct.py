@@ -47,8 +47,14 @@ def by_sorting(ids: jax.Array, num_rows: int) -> Distinct:
 
 def _running_count(flags: jax.Array) -> jax.Array:
     """`cumsum`, which some versions of JAX export for accelerators as a loop over the elements."""
-    counts = flags.astype(jnp.int32)
-    return lax.platform_dependent(counts, cpu=lax.cumsum, default=lambda x: lax.associative_scan(jnp.add, x))
+    return lax.platform_dependent(flags.astype(jnp.int32), cpu=lax.cumsum, default=_by_doubling)
+
+
+def _by_doubling(counts: jax.Array) -> jax.Array:
+    """`cumsum` in shifts of 1, 2, 4 and so on. `associative_scan` would add a tenth of a second of tracing."""
+    for level in range(max(len(counts) - 1, 0).bit_length()):
+        counts = lax.add(counts, lax.pad(counts, np.int32(0), [(2**level, -(2**level), 0)]))
+    return counts
 
 
 def by_hashing(ids: jax.Array, num_rows: int) -> Distinct:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +32,10 @@ def apart(on_cpu: Callable[[], T], elsewhere: Callable[[], T]) -> T:
 
 
 def _not_inlined(jitted: Callable[[], T], elsewhere: Callable[[], T]) -> T:
-    return lax.platform_dependent(cpu=lambda: set_xla_metadata(jitted(), inlineable="false"), default=elsewhere)
+    def on_cpu() -> T:
+        return cast(T, set_xla_metadata(jitted(), inlineable="false"))  # It marks the call that made the values.
+
+    return lax.platform_dependent(cpu=on_cpu, default=elsewhere)
 
 
 def is_copied_slowly(row_shape: tuple[int, ...]) -> bool:

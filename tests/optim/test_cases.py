@@ -160,3 +160,11 @@ def test_a_small_table_is_stepped_without_copying_its_slots():
     step = fnopt.train_step(lambda w, ids: jnp.sin(w[ids]).sum(), opt)
     text = step.lower(table, opt.init(table), jnp.arange(400)).compile().as_text()
     assert "f32[500,8]{1,0} fusion(" in text and "f32[500,8]{1,0} copy(" not in text
+
+
+def test_the_loop_over_chunks_passes_the_check_for_leaked_tracers():
+    opt, table, ids = fnopt.adagrad(1.0, 0.0), np.zeros((4000, 64), "f"), np.arange(600) * 3
+    with jax.check_tracer_leaks(True):
+        found = fnopt.train_step(lambda w, ids: w[ids].sum(), opt)(table, opt.init(table), ids)[0]
+    table[ids] = -1
+    assert_close(found, table)

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from fnopt.sparse.distinct import by_hashing, by_sorting
+from fnopt.sparse.distinct import _by_doubling, by_hashing, by_sorting
 
 ROWS, SIZE = 2**31 - 2, 1024
 
@@ -26,6 +26,12 @@ def test_each_id_is_found_once_and_filler_has_no_place(method):
         assert ((found[used:] < 0) | (found[used:] >= ROWS)).all()
         assert (place[real] >= 0).all() and (found[place[real]] == ids[real]).all()
         assert ((place[~real] < 0) | (place[~real] >= SIZE)).all()
+
+
+@pytest.mark.parametrize("size", [0, 1, 2, 7, 64, 65])
+def test_the_running_count_of_accelerators_is_cumsum(size):
+    counts = np.random.default_rng(size).integers(0, 3, size, np.int32)
+    assert jax.jit(_by_doubling)(counts).tolist() == np.cumsum(counts).tolist()
 
 
 def test_hashing_is_compiled_into_one_kernel():
