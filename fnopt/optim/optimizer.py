@@ -18,6 +18,7 @@ from fnopt.optim.sharding import InPlace, automatic
 from fnopt.optim.stage import Arrays, Stage
 from fnopt.optim.state import State, check_layout, require_state
 from fnopt.params import paths
+from fnopt.params.pages import prefer_huge_pages
 from fnopt.params.paths import Pattern, PyTree
 from fnopt.params.static import Jitted
 from fnopt.sparse.derive import Derivative
@@ -73,7 +74,9 @@ class Optimizer:
         bound = self._bind(params)
         if keep is not None:
             require_state(keep, "init(keep=)")
-        return initial_state(bound.plan, bound.arrays, keep)
+        state = initial_state(bound.plan, bound.arrays, keep)
+        prefer_huge_pages((bound.arrays, state))
+        return state
 
     def update(self, params: PyTree, grads: PyTree, state: State, **extra: Any) -> tuple[PyTree, State]:
         """Take one step, and return the new parameters and state.
@@ -135,7 +138,7 @@ class Optimizer:
 
         An Optax rule starts over entirely, with any schedule inside it.
         """
-        return self._jitted_restart(params, state)
+        return _ready_to_train(self._jitted_restart(params, state))
 
     def settle(self, params: PyTree, state: State) -> tuple[PyTree, State]:
         """Apply all pending idle steps. Under `exact`, call it before evaluating, exporting or editing.
@@ -145,7 +148,7 @@ class Optimizer:
         if isinstance(state, State) and not state.ledgers:
             self._check_stages(state, "settle")
             return params, state
-        return self._jitted_settle(params, state)
+        return _ready_to_train(self._jitted_settle(params, state))
 
     def averaged(self, params: PyTree, state: State, debias: bool = True, stage: str | None = None) -> PyTree:
         """New arrays that hold the moving average, or the present value where there is none yet.
@@ -306,6 +309,11 @@ class Optimizer:
 
     def __repr__(self) -> str:
         return nodes.render(self._node)
+
+
+def _ready_to_train(result: tuple[PyTree, State]) -> tuple[PyTree, State]:
+    prefer_huge_pages(result)
+    return result
 
 
 def _warn_if_widened(plan: Plan, state: State, sparse: list[str]) -> None:

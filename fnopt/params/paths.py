@@ -109,7 +109,9 @@ def flatten(tree: PyTree, stop: Callable[[Any], bool] = is_sparse) -> tuple[dict
                 found[path] = leaf
 
     visit(tree, [])
-    return found, jax.tree.structure(tree, is_leaf=stop)
+    leaves = dict(found)
+    found.clear()  # `visit` refers to itself, so it would keep the arrays alive until the next garbage collection.
+    return leaves, jax.tree.structure(tree, is_leaf=stop)
 
 
 def unflatten(structure: PyTreeDef, leaves: Mapping[str, Any]) -> PyTree:

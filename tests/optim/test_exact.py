@@ -28,7 +28,7 @@ def zipf(steps, rows=ROWS - 32, ids=IDS, seed=1):
 
 def loss(params, ids):
     """The columns' gradients span six orders of magnitude, so that each meets `eps` differently."""
-    columns = jnp.logspace(-6, 0, WIDTH)[None]
+    columns = jnp.logspace(-6, 0, jax.tree.leaves(params)[0].shape[1])[None]
     return sum(jnp.sum(columns * (w[ids] - jnp.cos(ids)[:, None]) ** 2) / len(ids) for w in jax.tree.leaves(params))
 
 
@@ -231,6 +231,14 @@ def test_the_chunk_loop_and_the_masked_pass_agree_with_optax():
         assert_close(
             OPT.settle(*train(OPT, table(), OPT.init(table()), batches))[0], train_optax(TX, table(), batches)[0]
         )
+
+
+def test_rows_that_are_gathered_apart_agree_with_optax():
+    """At this width the chunk loop reads its rows in a pass of their own."""
+    start, batches = table(1024)[:, :64], zipf(20, rows=900, ids=300)
+    opt, tx = fnopt.exact(fnopt.adamw(0.01, eps=1e-4)), optax.adamw(0.01, eps=1e-4)
+    assert opt.init(start).ledgers
+    assert_close(opt.settle(*train(opt, start, opt.init(start), batches))[0], train_optax(tx, start, batches)[0])
 
 
 @pytest.mark.parametrize("rows", [4, 2**16])
