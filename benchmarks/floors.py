@@ -1,6 +1,6 @@
 """What XLA needs for the parts of a step that no optimizer can leave out, beside fnopt's whole step.
 
-The parts are plain JAX. Their ids are merged beforehand, and they follow no rule.
+The parts are plain JAX, on huge pages as fnopt's are. Their ids are merged beforehand, and they follow no rule.
 Run with `python -m benchmarks.floors`.
 """
 
@@ -17,6 +17,7 @@ from benchmarks.interleave import in_rounds
 from benchmarks.jax_peers import Fnopt
 from benchmarks.peers import Run
 from benchmarks.problems import Dlrm, Table
+from fnopt.params.pages import prefer_huge_pages
 
 ROUNDS, STEPS = 21, 10
 
@@ -27,6 +28,7 @@ class Part(Run):
     def __init__(self, problem, function, carry, convert=lambda *batch: batch):
         self.problem, self.carry, self.convert = problem, carry, convert
         self.function = jax.jit(function, donate_argnums=0, keep_unused=True)
+        prefer_huge_pages(carry)
 
     def prepare(self, batch):
         return jax.block_until_ready(jax.device_put(self.convert(*batch)))

@@ -91,11 +91,8 @@ def _hash(ids: jax.Array) -> Distinct:
         is_new = (id != _NONE) & (place == _NONE)
         place = lax.select(is_new, used, place)
         found = put(found, lax.select(is_new, id, _NONE), used)
-        return (
-            i + 1,
-            put(buckets, place, bucket),
-            Distinct(found, put(places, place, i), used + is_new.astype(jnp.int32)),
-        )
+        used += is_new.astype(jnp.int32)
+        return i + 1, put(buckets, place, bucket), Distinct(found, put(places, place, i), used)
 
     zero, blank = jnp.int32(0), jnp.full(size, _NONE)
     start = zero, jnp.full(2**bits, _NONE), Distinct(blank, blank, zero)
