@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from fnopt.optim import ledger as ledgers
 from fnopt.optim.plan import Leaf
 from fnopt.optim.rounding import noise, round_stochastically
-from fnopt.optim.stage import Arrays
-from fnopt.params.paths import is_trainable, join, wide_dtype
+from fnopt.params.paths import Arrays, is_trainable, join, wide_dtype
 from fnopt.sparse.indexing import along_rows
 
 

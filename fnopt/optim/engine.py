@@ -14,9 +14,10 @@ from fnopt.optim import ledger as ledgers
 from fnopt.optim.block import Block, Books
 from fnopt.optim.plan import Leaf, Plan
 from fnopt.optim.sharding import automatic
-from fnopt.optim.stage import Arrays, Now
+from fnopt.optim.stage import Now
 from fnopt.optim.state import State, fresh, put, take
 from fnopt.optim.tables import Gradient
+from fnopt.params.paths import Arrays
 from fnopt.sparse.derive import Lagging
 from fnopt.sparse.mesh import take_rows
 from fnopt.sparse.notes import Noted, Table

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from fnopt.optim import probe
-from fnopt.optim.stage import SCALARS, Arrays, Idle, Now, Scope, Span, Stage
+from fnopt.optim.stage import SCALARS, Idle, Now, Scope, Span, Stage
 from fnopt.params import paths
-from fnopt.params.paths import PyTree
+from fnopt.params.paths import Arrays, PyTree
 
 
 def transformation_of(value: Any) -> Any:

@@ -6,10 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from fnopt.optim.plan import Plan
-from fnopt.optim.stage import Arrays
 from fnopt.optim.state import State
 from fnopt.params import paths
-from fnopt.params.paths import PyTree
+from fnopt.params.paths import Arrays, PyTree
 
 
 def by_leaf(plan: Plan, grads: PyTree) -> Arrays:

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from fnopt.optim.plan import Leaf, Plan
-from fnopt.optim.stage import SCALARS, Arrays
+from fnopt.optim.stage import SCALARS
 from fnopt.optim.state import State, path_code
 from fnopt.params import paths
+from fnopt.params.paths import Arrays
 from fnopt.sparse.terms import Terms
 
 

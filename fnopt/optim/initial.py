@@ -10,9 +10,10 @@ from fnopt.optim import ledger as ledgers
 from fnopt.optim.nodes import name_in
 from fnopt.optim.plan import Plan
 from fnopt.optim.sharding import created_on, state_shardings
-from fnopt.optim.stage import SCALARS, Arrays
+from fnopt.optim.stage import SCALARS
 from fnopt.optim.state import State, fresh
 from fnopt.params import paths
+from fnopt.params.paths import Arrays
 
 
 def initial_state(plan: Plan, params: Arrays, old: State | None) -> State:

@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 
 from fnopt.optim.plan import Leaf
-from fnopt.optim.stage import Arrays, Idle
-from fnopt.params.paths import wide_dtype
+from fnopt.optim.stage import Idle
+from fnopt.params.paths import Arrays, wide_dtype
 from fnopt.sparse.indexing import along_rows
 from fnopt.sparse.mesh import take_rows
 

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from fnopt.params import paths
+from fnopt.params.paths import Arrays
 from fnopt.params.static import hide, reveal
-from fnopt.sparse.derive import Arrays, Program
+from fnopt.sparse.derive import Program
 
 
 def averaged_over(count: int, args: tuple[Any, ...], carry: bool, program_for: Callable[[Any], Program]) -> Program:

@@ -7,7 +7,8 @@ from typing import Any, ClassVar
 
 import jax.numpy as jnp
 
-from fnopt.optim.stage import Arrays, Stage
+from fnopt.optim.stage import Stage
+from fnopt.params.paths import Arrays
 from fnopt.params.static import Static
 
 

@@ -15,11 +15,11 @@ from fnopt.optim.hyper import number
 from fnopt.optim.initial import initial_state
 from fnopt.optim.plan import Plan, make_plan
 from fnopt.optim.sharding import InPlace, automatic
-from fnopt.optim.stage import Arrays, Stage
+from fnopt.optim.stage import Stage
 from fnopt.optim.state import State, check_layout, require_state
 from fnopt.params import paths
 from fnopt.params.pages import prefer_huge_pages
-from fnopt.params.paths import Pattern, PyTree
+from fnopt.params.paths import Arrays, Pattern, PyTree
 from fnopt.params.static import Jitted
 from fnopt.sparse.derive import Derivative
 from fnopt.sparse.reuse import call_compiled

@@ -14,10 +14,10 @@ import numpy as np
 
 from fnopt.optim import nodes
 from fnopt.optim.foreign import Foreign
-from fnopt.optim.stage import Arrays, Idle, Scope, Stage
+from fnopt.optim.stage import Idle, Scope, Stage
 from fnopt.params import paths
 from fnopt.params.packed import is_packed
-from fnopt.params.paths import PyTree
+from fnopt.params.paths import Arrays, PyTree
 from fnopt.sparse.derive import packed_paths
 
 _PHASES = ("grad", "rule", "param")

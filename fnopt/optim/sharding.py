@@ -8,9 +8,9 @@ import jax.core
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding
 
 from fnopt.optim.foreign import owner_of
-from fnopt.optim.stage import SCALARS, Arrays
+from fnopt.optim.stage import SCALARS
 from fnopt.optim.state import State
-from fnopt.params.paths import PyTree
+from fnopt.params.paths import Arrays, PyTree
 from fnopt.params.static import Jitted, hide, reveal
 from fnopt.sparse.mesh import mesh_of
 

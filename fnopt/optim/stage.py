@@ -7,9 +7,8 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import jax
 import jax.core
 
-from fnopt.params.paths import PyTree
+from fnopt.params.paths import Arrays, PyTree
 
-Arrays = dict[str, Any]
 Phase = Literal["guard", "grad", "rule", "param"]
 Span = Literal["element", "row", "leaf"]
 

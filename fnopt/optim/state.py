@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from fnopt.optim import ledger as ledgers
 from fnopt.optim.block import Block, Books
 from fnopt.optim.plan import Leaf, Plan
-from fnopt.optim.stage import SCALARS, Arrays
+from fnopt.optim.stage import SCALARS
 from fnopt.params import paths
+from fnopt.params.paths import Arrays
 from fnopt.params.static import holds_only_arrays
 
 

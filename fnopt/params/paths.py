@@ -14,6 +14,7 @@ from jax.tree_util import DictKey, GetAttrKey, SequenceKey
 
 PyTree = Any
 PyTreeDef = Any
+Arrays = dict[str, Any]
 Pattern = str | Sequence[str]
 
 

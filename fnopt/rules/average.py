@@ -9,7 +9,8 @@ import jax.numpy as jnp
 
 from fnopt.optim import hyper
 from fnopt.optim.optimizer import Optimizer
-from fnopt.optim.stage import SCALARS, Arrays, Now, Scope, Stage
+from fnopt.optim.stage import SCALARS, Now, Scope, Stage
+from fnopt.params.paths import Arrays
 from fnopt.sparse.indexing import along_rows
 
 

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from fnopt.optim.health import square_sum
 from fnopt.optim.hyper import Scalar, is_known, positive, scalar, stage_name
 from fnopt.optim.optimizer import Optimizer
-from fnopt.optim.stage import Arrays, Now, Scope, Stage
+from fnopt.optim.stage import Now, Scope, Stage
+from fnopt.params.paths import Arrays
 from fnopt.rules.roots import sqrt
 
 

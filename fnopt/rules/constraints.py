@@ -8,7 +8,8 @@ import jax.numpy as jnp
 
 from fnopt.optim.hyper import Rate, Scalar, at_step, is_known, is_zero, positive, rate, scalar, stage_name
 from fnopt.optim.optimizer import Optimizer
-from fnopt.optim.stage import Arrays, Idle, Now, Span, Stage
+from fnopt.optim.stage import Idle, Now, Span, Stage
+from fnopt.params.paths import Arrays
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)

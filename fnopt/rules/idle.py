@@ -12,7 +12,8 @@ import numpy as np
 from numpy.polynomial import chebyshev
 
 from fnopt.optim.hyper import is_zero
-from fnopt.optim.stage import Arrays, Idle
+from fnopt.optim.stage import Idle
+from fnopt.params.paths import Arrays
 
 _TOLERANCE = 1e-5  # Of the distance that a row coasts. Bias correction in float32 errs by as much.
 _WIDTHS = (4, 6, 8, 10, 12, 16, 20, 24, 32, 40, 48)

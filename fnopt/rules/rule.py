@@ -12,8 +12,8 @@ import jax.numpy as jnp
 
 from fnopt.optim import hyper, probe
 from fnopt.optim.optimizer import Optimizer
-from fnopt.optim.stage import Arrays, Idle, Now, Scope, Span, Stage
-from fnopt.params.paths import is_trainable
+from fnopt.optim.stage import Idle, Now, Scope, Span, Stage
+from fnopt.params.paths import Arrays, is_trainable
 
 _SCHEDULED = ("lr", "weight_decay")
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from fnopt.params import paths
 from fnopt.params.packed import close_packed, is_packed, open_packed
-from fnopt.params.paths import Pattern, PyTree
+from fnopt.params.paths import Arrays, Pattern, PyTree
 from fnopt.params.static import hide, reveal
 from fnopt.sparse.arithmetic import concatenate
 from fnopt.sparse.causes import describe
@@ -19,7 +19,6 @@ from fnopt.sparse.notes import Noted, parts_of
 from fnopt.sparse.primitives import stored_table
 from fnopt.sparse.rows import Rows
 
-Arrays = dict[str, Any]
 Lagging = Mapping[str, Callable[[], Noted]]
 """Stand-ins for the parameters whose stored values are out of date.
 

@@ -8,6 +8,8 @@ from jax.extend.core import JaxprEqn
 
 from fnopt.sparse.rows import Rows
 
+Cut = Callable[[jax.Array], jax.Array]
+
 
 class Table(NamedTuple):
     """The value is a parameter, or a row-by-row function of one, and `read(ids)` gives its rows.
@@ -49,7 +51,7 @@ class Gathered(NamedTuple):
     `cut` is applied to the ids and to every other operand. It may slice one of the first `id_axes` axes.
     """
 
-    read: Callable[[Callable[[jax.Array], jax.Array]], jax.Array]
+    read: Callable[[Cut], jax.Array]
     id_axes: int
 
 

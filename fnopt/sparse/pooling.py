@@ -5,7 +5,6 @@ A CPU's step is bound by these passes. Other platforms get the lookup as it was 
 
 import functools
 import math
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +15,8 @@ from jax.extend.core import JaxprEqn
 from fnopt.sparse import compat
 from fnopt.sparse.fence import apart, as_vectors, is_copied_slowly
 from fnopt.sparse.mesh import mesh_of
-from fnopt.sparse.notes import Cause, Gathered, Noted, Spread
+from fnopt.sparse.notes import Cause, Cut, Gathered, Noted, Spread
 from fnopt.sparse.terms import Terms
-
-Cut = Callable[[jax.Array], jax.Array]
 
 _FEWEST_ENTRIES = 2**16  # A lookup this small stays in cache anyway.
 _FEWEST_AT_ONCE = 2**11  # Entries written for each position in the bags.
