@@ -8,7 +8,8 @@ from pathlib import Path
 import fnopt
 
 ROOT = Path(fnopt.__file__).parent
-LAYERS = {"params": 0, "sparse": 1, "optim": 2, "rules": 3, "interop": 4, "io": 5, "ops": 1, "display": 4, "plot": 4}
+LAYERS = {"compat": 0, "params": 1, "engine": 2, "ops": 2, "sparse": 3, "optim": 4, "rules": 5}
+LAYERS |= {"interop": 6, "display": 6, "plot": 6, "io": 7}
 
 
 def imports(file):

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from fnopt.engine.indexing import along_rows
 from fnopt.optim import ledger as ledgers
 from fnopt.optim.plan import Leaf
 from fnopt.optim.rounding import noise, round_stochastically
 from fnopt.params.paths import Arrays, is_trainable, join, wide_dtype
-from fnopt.sparse.indexing import along_rows
 
 
 class Block(NamedTuple):

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from fnopt.engine.mesh import take_rows
 from fnopt.optim import block as blocks
 from fnopt.optim import health, tables
 from fnopt.optim import ledger as ledgers
@@ -19,7 +20,6 @@ from fnopt.optim.state import State, fresh, put, take
 from fnopt.optim.tables import Gradient
 from fnopt.params.paths import Arrays
 from fnopt.sparse.derive import Lagging
-from fnopt.sparse.mesh import take_rows
 from fnopt.sparse.notes import Noted, Table
 
 

@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fnopt.engine.terms import Terms
 from fnopt.optim.plan import Leaf, Plan
 from fnopt.optim.stage import SCALARS
 from fnopt.optim.state import State, path_code
 from fnopt.params import paths
 from fnopt.params.paths import Arrays
-from fnopt.sparse.terms import Terms
 
 
 def square_sum(values: jax.Array) -> jax.Array:

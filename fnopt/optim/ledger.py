@@ -13,11 +13,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fnopt.engine.indexing import along_rows
+from fnopt.engine.mesh import take_rows
 from fnopt.optim.plan import Leaf
 from fnopt.optim.stage import Idle
 from fnopt.params.paths import Arrays, wide_dtype
-from fnopt.sparse.indexing import along_rows
-from fnopt.sparse.mesh import take_rows
 
 RESTING = -1
 """The stamp of a frozen row, which is never behind."""

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 import jax
 from jax.extend.core import Literal
 
+from fnopt import compat
 from fnopt.optim.block import choose
-from fnopt.sparse import compat
 
 T = TypeVar("T")
 

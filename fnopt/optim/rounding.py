@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from fnopt.sparse.indexing import along_rows
+from fnopt.engine.indexing import along_rows
 
 
 def noise(name: str, step: jax.Array, rows: jax.Array | None, shape: tuple[int, ...]) -> jax.Array:

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import jaxpr_as_fun
 
-from fnopt.sparse.fence import apart, as_vectors, fenced, is_copied_slowly
-from fnopt.sparse.indexing import at
-from fnopt.sparse.mesh import mesh_of, take_rows
+from fnopt.engine.fence import apart, as_vectors, fenced, is_copied_slowly
+from fnopt.engine.indexing import at
+from fnopt.engine.mesh import mesh_of, take_rows
 
 T = TypeVar("T")
 

@@ -7,12 +7,12 @@ import jax
 import jax.core
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding
 
+from fnopt.engine.mesh import mesh_of
 from fnopt.optim.foreign import owner_of
 from fnopt.optim.stage import SCALARS
 from fnopt.optim.state import State
 from fnopt.params.paths import Arrays, PyTree
 from fnopt.params.static import Jitted, hide, reveal
-from fnopt.sparse.mesh import mesh_of
 
 
 def automatic(function: Callable[..., Any], like: PyTree) -> Callable[..., Any]:

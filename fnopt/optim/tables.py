@@ -7,6 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from fnopt.engine.distinct import distinct
+from fnopt.engine.indexing import along_rows, at, in_range
+from fnopt.engine.mesh import mesh_of, replicate, take_rows
+from fnopt.engine.terms import add_terms, with_ids
 from fnopt.optim import block as blocks
 from fnopt.optim import ledger as ledgers
 from fnopt.optim.block import Block, Books
@@ -14,11 +18,7 @@ from fnopt.optim.masking import change_where
 from fnopt.optim.plan import Leaf
 from fnopt.optim.rowloop import chunk_rows, update_rows
 from fnopt.params.paths import wide_dtype
-from fnopt.sparse.distinct import distinct
-from fnopt.sparse.indexing import along_rows, at, in_range
-from fnopt.sparse.mesh import mesh_of, replicate, take_rows
 from fnopt.sparse.rows import Rows, terms_of
-from fnopt.sparse.terms import add_terms, with_ids
 
 
 class Gradient(NamedTuple):

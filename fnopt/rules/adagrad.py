@@ -6,12 +6,12 @@ from typing import Any, Unpack
 import jax
 import jax.numpy as jnp
 
+from fnopt.engine.indexing import along_rows
 from fnopt.optim.hyper import Rate, Scalar, number
 from fnopt.optim.optimizer import Optimizer
 from fnopt.optim.stage import Idle
 from fnopt.rules.roots import inverse_sqrt, sqrt
 from fnopt.rules.rule import Options, shipped
-from fnopt.sparse.indexing import along_rows
 
 
 def _at_least_zero(owner: str, **values: Any) -> dict[str, Any]:

@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
+from fnopt.engine.indexing import along_rows
 from fnopt.optim import hyper
 from fnopt.optim.optimizer import Optimizer
 from fnopt.optim.stage import SCALARS, Now, Scope, Stage
 from fnopt.params.paths import Arrays
-from fnopt.sparse.indexing import along_rows
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)

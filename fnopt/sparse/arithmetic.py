@@ -9,9 +9,9 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from fnopt.engine.mesh import replicate, typed_like
 from fnopt.params import paths
 from fnopt.params.paths import PyTree
-from fnopt.sparse.mesh import replicate, typed_like
 from fnopt.sparse.rows import Rows, has_bags, is_rows, terms_of, with_terms
 
 _MOST_SCATTERS = 8  # Lookups that are kept apart cost a scatter each, to compile and to run.

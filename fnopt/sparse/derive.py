@@ -7,13 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fnopt.engine.fence import fenced
 from fnopt.params import paths
 from fnopt.params.packed import close_packed, is_packed, open_packed
 from fnopt.params.paths import Arrays, Pattern, PyTree
 from fnopt.params.static import hide, reveal
 from fnopt.sparse.arithmetic import concatenate
 from fnopt.sparse.causes import describe
-from fnopt.sparse.fence import fenced
 from fnopt.sparse.interpreter import Interpreter, indexed_lengths
 from fnopt.sparse.notes import Noted, parts_of
 from fnopt.sparse.primitives import stored_table

@@ -14,9 +14,9 @@ from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params, primitives
 
-from fnopt.sparse import compat
+from fnopt import compat
+from fnopt.engine.mesh import take_rows, zeros_of
 from fnopt.sparse.arithmetic import concatenate
-from fnopt.sparse.mesh import take_rows, zeros_of
 from fnopt.sparse.notes import Cause, Noted, Sparse, Table, parts_of
 from fnopt.sparse.pooling import as_it_is, written_once
 from fnopt.sparse.primitives import LOOKUPS, annotate

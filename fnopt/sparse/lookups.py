@@ -11,9 +11,9 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
+from fnopt.engine.indexing import along_rows, in_range, sum_by
+from fnopt.engine.mesh import mesh_of
 from fnopt.params.paths import wide_dtype
-from fnopt.sparse.indexing import along_rows, in_range, sum_by
-from fnopt.sparse.mesh import mesh_of
 from fnopt.sparse.rows import as_ids
 
 

@@ -12,11 +12,11 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from fnopt.sparse import compat
-from fnopt.sparse.fence import apart, as_vectors, is_copied_slowly
-from fnopt.sparse.mesh import mesh_of
+from fnopt import compat
+from fnopt.engine.fence import apart, as_vectors, is_copied_slowly
+from fnopt.engine.mesh import mesh_of
+from fnopt.engine.terms import Terms
 from fnopt.sparse.notes import Cause, Cut, Gathered, Noted, Spread
-from fnopt.sparse.terms import Terms
 
 _FEWEST_ENTRIES = 2**16  # A lookup this small stays in cache anyway.
 _FEWEST_AT_ONCE = 2**11  # Entries written for each position in the bags.

@@ -10,11 +10,12 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal, primitives
 from jax.sharding import AbstractMesh
 
+from fnopt import compat
+from fnopt.engine.indexing import in_range
+from fnopt.engine.mesh import mesh_of, replicate, retype, take_rows, typed_like
 from fnopt.params.paths import is_trainable
-from fnopt.sparse import compat, pooling
+from fnopt.sparse import pooling
 from fnopt.sparse.arithmetic import psum
-from fnopt.sparse.indexing import in_range
-from fnopt.sparse.mesh import mesh_of, replicate, retype, take_rows, typed_like
 from fnopt.sparse.notes import Cause, Gathered, Noted, Sparse, Table, parts_of
 from fnopt.sparse.rows import Rows, as_ids, real_values, with_terms
 

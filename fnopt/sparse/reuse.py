@@ -14,9 +14,9 @@ import jax.core
 import numpy as np
 from jax.extend.core import Literal
 
+from fnopt import compat
 from fnopt.params.paths import is_array
 from fnopt.params.static import Jitted, Static
-from fnopt.sparse import compat
 from fnopt.sparse.captured import Snapshot
 
 _LIMIT = 32  # Each entry keeps a compiled program alive, or whatever its function captured.

@@ -12,11 +12,11 @@ from jax.extend.random import define_prng_impl
 from jax.tree_util import GetAttrKey
 from jax.typing import ArrayLike
 
+from fnopt.engine.distinct import by_sorting
+from fnopt.engine.indexing import along_rows, in_range, sum_by
+from fnopt.engine.mesh import replicate
+from fnopt.engine.terms import Terms
 from fnopt.params.paths import SparseArray, is_array, is_trainable, wide_dtype
-from fnopt.sparse.distinct import by_sorting
-from fnopt.sparse.indexing import along_rows, in_range, sum_by
-from fnopt.sparse.mesh import replicate
-from fnopt.sparse.terms import Terms
 
 
 def _not_random(*args: Any) -> NoReturn:

@@ -166,5 +166,4 @@ def test_the_loop_over_chunks_passes_the_check_for_leaked_tracers():
     opt, table, ids = fnopt.adagrad(1.0, 0.0), np.zeros((4000, 64), "f"), np.arange(600) * 3
     with jax.check_tracer_leaks(True):
         found = fnopt.train_step(lambda w, ids: w[ids].sum(), opt)(table, opt.init(table), ids)[0]
-    table[ids] = -1
-    assert_close(found, table)
+    assert_close(found, np.where(np.isin(np.arange(4000), ids)[:, None], -1, table))

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from fnopt.sparse.distinct import _by_doubling, by_hashing, by_sorting
+from fnopt.engine.distinct import _by_doubling, by_hashing, by_sorting
 
 ROWS, SIZE = 2**31 - 2, 1024
 

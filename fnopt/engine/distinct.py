@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from fnopt.sparse.indexing import at, in_range
-from fnopt.sparse.mesh import mesh_of
+from fnopt.engine.indexing import at, in_range
+from fnopt.engine.mesh import mesh_of
 
 _GOLDEN = np.uint32(2654435761)  # Knuth's multiplier, 2**32 over the golden ratio.
 _NONE = np.int32(-1)

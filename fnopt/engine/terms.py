@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fnopt.sparse.indexing import along_rows, at
+from fnopt.engine.indexing import along_rows, at
 
 
 class Terms(NamedTuple):

@@ -1,0 +1,1 @@
+"""How a step runs: row programs, and the backends that execute them."""
