@@ -1,4 +1,4 @@
-"""Everything that the interpreter needs from a jaxpr and that differs between versions of JAX."""
+"""Everything that differs between versions of JAX, or that JAX calls experimental."""
 
 import os
 from collections.abc import Sequence
@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import jax.core
 import numpy as np
-from jax.extend.core import JaxprEqn, primitives
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend.core import Jaxpr, JaxprEqn, primitives
 
 # JAX does not export these primitives, so they are matched by name.
 SAME_VALUE = frozenset({"reshard", "mesh_cast", "layout_constraint", "pvary", "stop_gradient"})
@@ -39,6 +40,22 @@ def is_from_jax(eqn: JaxprEqn) -> bool:
 def opened(program: Any) -> tuple[Any, Sequence[Any]]:
     """A jaxpr, closed or not, as the open jaxpr and its constants."""
     return getattr(program, "jaxpr", program), getattr(program, "consts", ())
+
+
+def with_constants_as_arguments(program: Any) -> tuple[Jaxpr, Sequence[Any]]:
+    """A jaxpr that takes the constants of a closed one as its first arguments, and those constants."""
+    jaxpr, constants = opened(program)
+    return jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars]), constants
+
+
+def not_inlined(results: Any) -> Any:
+    """Have XLA keep apart the jitted call that made these results."""
+    return set_xla_metadata(results, inlineable="false")
+
+
+def widens_bfloat16() -> bool:
+    """Whether XLA converts all of a bfloat16 array in order to write a row of it."""
+    return jax.__version_info__ < (0, 11) and jax.default_backend() == "cpu"
 
 
 def is_jaxpr(value: Any) -> bool:

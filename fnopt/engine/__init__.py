@@ -1,1 +1,1 @@
-"""How a step runs: row programs, and the backends that execute them."""
+"""How a step runs. `program` says what a row program is, and `backend` hands it to `native` or `xla`. Start there."""

@@ -54,4 +54,4 @@ def take_rows(table: jax.Array, ids: jax.Array) -> jax.Array:
     """`table[ids]` under any sharding. Filler ids read some row, which the caller discards."""
     mesh = mesh_of((table, ids))
     whole = NamedSharding(mesh, PartitionSpec()) if mesh and mesh.explicit_axes else None
-    return table.at[replicate(ids, mesh)].get(mode="promise_in_bounds", wrap_negative_indices=False, out_sharding=whole)
+    return table.at[replicate(ids, mesh)].get(mode="clip", wrap_negative_indices=False, out_sharding=whole)

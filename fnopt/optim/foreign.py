@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fnopt.optim import probe
-from fnopt.optim.stage import SCALARS, Idle, Now, Scope, Span, Stage
+from fnopt.optim.stage import SCALARS, Idle, Prepared, Scope, Span, Stage, StepInputs
 from fnopt.params import paths
 from fnopt.params.paths import Arrays, PyTree
 
@@ -55,6 +55,7 @@ class Foreign(Stage):
     parts: tuple[Any, ...]
     rowwise: bool
     phase: ClassVar = "grad"
+    sees_paths: ClassVar = True
 
     @property
     def kind(self) -> str:
@@ -144,32 +145,33 @@ class Foreign(Stage):
             raise _couples_rows(path)
         return slots | {SCALARS: scalars}
 
-    def prepare(self, shared: Arrays, now: Now) -> tuple[Any, Arrays, Arrays]:
-        context = {"now": now, "lr_scale": shared.get("lr_scale")}
-        if self.rowwise or not now.scope.params:
-            return context, shared, now.grads
-        params = now.scope.params
-        grads = {path: now.grads[path] if path in now.grads else jnp.zeros_like(x) for path, x in params.items()}
-        updates, state = self._update(now.scope, params, grads, shared["optax"], now.extra)
-        if paused := params.keys() - now.grads.keys():
-            state |= {key: old for key, old in shared["optax"].items() if owner_of(key, params) in paused}
-        return context, {**shared, "optax": state}, {path: updates[path] for path in now.grads}
+    def prepare(self, shared: Arrays, inputs: StepInputs) -> Prepared:
+        scope, given = inputs.scope, inputs.grads
+        context = {"scope": scope, "extra": inputs.extra, "lr_scale": shared.get("lr_scale")}
+        if self.rowwise or not scope.params:
+            return Prepared(context, shared)
+        grads = {path: given[path].array() if path in given else jnp.zeros_like(x) for path, x in scope.params.items()}
+        updates, state = self._update(scope, scope.params, grads, shared["optax"], inputs.extra)
+        if paused := scope.params.keys() - given.keys():
+            state |= {key: old for key, old in shared["optax"].items() if owner_of(key, scope.params) in paused}
+        return Prepared(context | {"updates": updates}, {**shared, "optax": state})
 
     def prepare_leaf(self, path: str, context: Any, scalars: Arrays) -> tuple[Any, Arrays]:
         context = {**context, "path": path, SCALARS: scalars}
         if not scalars:
             return context, scalars
         # Counts and rates do not depend on the rows, so one row of ones advances them, whatever the batch.
-        now = context["now"]
-        row = {path: jnp.ones((1, *now.scope.params[path].shape[1:]), now.scope.params[path].dtype)}
-        _, state = self._update(now.scope, row, row, self._fresh(now.scope.as_tree(row)) | scalars, now.extra)
+        scope = context["scope"]
+        row = {path: jnp.ones((1, *scope.params[path].shape[1:]), scope.params[path].dtype)}
+        _, state = self._update(scope, row, row, self._fresh(scope.as_tree(row)) | scalars, context["extra"])
         return context, {key: state[key] for key in scalars}
 
     def apply(self, param: jax.Array, grad: Any, slots: Arrays, context: Any) -> tuple[jax.Array, Any, Arrays]:
+        path = context["path"]
         if not self.rowwise:
-            return param, grad, slots
-        now, path = context["now"], context["path"]
-        updates, state = self._update(now.scope, {path: param}, {path: grad}, slots | context[SCALARS], now.extra)
+            return param, context["updates"][path], slots
+        flat = slots | context[SCALARS]
+        updates, state = self._update(context["scope"], {path: param}, {path: grad}, flat, context["extra"])
         return param, updates[path], {key: state[key] for key in slots}
 
 

@@ -1,14 +1,62 @@
-"""Matching a tree of gradients to the parameters."""
+"""Matching a tree of gradients to the parameters, and choosing how each leaf is stepped."""
 
+import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from fnopt.optim.plan import Plan
+from fnopt.engine.indexing import along_rows, sum_by
+from fnopt.engine.mesh import mesh_of, replicate, take_rows
+from fnopt.engine.program import RowGradient, Terms
+from fnopt.optim import ledger as ledgers
+from fnopt.optim.plan import Leaf, Plan
 from fnopt.optim.state import State
 from fnopt.params import paths
 from fnopt.params.paths import Arrays, PyTree
+from fnopt.sparse.rows import Rows, terms_of
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class DenseGradient:
+    """A gradient for every entry. `count` is how many rows `info` reports: all, if it was given as `Rows`."""
+
+    values: jax.Array
+    count: int = dataclasses.field(default=0, metadata={"static": True})
+
+
+LeafGradient = DenseGradient | RowGradient
+"""A leaf is stepped whole, or by rows. Either gradient is in at least float32, and leaves out frozen rows."""
+
+
+def leaf_gradient(leaf: Leaf, grad: jax.Array | Rows, param: jax.Array, state: State) -> LeafGradient:
+    dtype, frozen = paths.wide_dtype(leaf.dtype), leaf.frozen_rows
+    if not isinstance(grad, Rows):
+        values = jnp.asarray(grad, dtype)
+        return DenseGradient(
+            values if frozen is None else jnp.where(along_rows(jnp.asarray(frozen), values.ndim), 0, values)
+        )
+
+    num_rows, mesh = leaf.shape[0], mesh_of((param, grad))
+
+    def trained(ids: jax.Array) -> jax.Array:
+        ids = replicate(ids, mesh)
+        return ids if frozen is None else jnp.where(take_rows(jnp.asarray(frozen), ids), -1, ids)
+
+    def upcast(array: jax.Array) -> jax.Array:
+        return replicate(array.astype(dtype), mesh)
+
+    terms = tuple(Terms(trained(ids), *jax.tree.map(upcast, arrays)) for ids, *arrays in terms_of(grad))
+    rows = RowGradient(terms, None, num_rows)
+    if leaf.couples_rows:
+        return DenseGradient(sum_by(rows.ids(), rows.values(), num_rows), num_rows)
+    if not leaf.idles:
+        return rows
+    idle = (
+        ledgers.due_rows(leaf, state.ledgers[leaf.path]) if leaf.has_ledger else jnp.arange(num_rows, dtype=jnp.int32)
+    )
+    return RowGradient(terms, trained(idle), num_rows)
 
 
 def by_leaf(plan: Plan, grads: PyTree) -> Arrays:

@@ -8,13 +8,13 @@ so no row outlives its entry and no step sweeps the table.
 """
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from fnopt.engine.indexing import along_rows
-from fnopt.engine.mesh import take_rows
+from fnopt.engine.indexing import along_rows, take_entries
 from fnopt.optim.plan import Leaf
 from fnopt.optim.stage import Idle
 from fnopt.params.paths import Arrays, wide_dtype
@@ -48,7 +48,7 @@ def empty(leaf: Leaf) -> Arrays:
         "moves": jnp.zeros(shape, dtype),
         "residue": jnp.zeros(shape, dtype),  # What rounding took from `moves`, as in a Kahan sum.
         "anchor": jnp.ones(length, dtype),
-        "averages": {use.label: jnp.zeros(shape, dtype) for use in leaf.uses if use.stage.is_average},
+        "averages": {label: jnp.zeros(shape, dtype) for label in leaf.followers},
     }
 
 
@@ -62,7 +62,7 @@ def due_rows(leaf: Leaf, ledger: Arrays) -> jax.Array:
     return ledger["clock"] % length + jnp.arange(0, leaf.shape[0], length, dtype=jnp.int32)
 
 
-def advance(leaf: Leaf, ledger: Arrays, contexts: dict[str, Any]) -> Arrays:
+def advance(leaf: Leaf, ledger: Arrays, contexts: Mapping[str, Any]) -> Arrays:
     """Enter one more idle step for every stamp, and open the entry of the rows written in this step."""
     moves, residue, anchor = ledger["moves"], ledger["residue"], ledger["anchor"]
     averages, idles = dict(ledger["averages"]), _idles(leaf)
@@ -70,10 +70,10 @@ def advance(leaf: Leaf, ledger: Arrays, contexts: dict[str, Any]) -> Arrays:
     entries = jnp.arange(length, dtype=jnp.int32)
     age = ((ledger["clock"] - entries) % length + 1).astype(moves.dtype)
 
-    for label, stage, _ in leaf.uses:
+    for label, *_ in leaf.uses:
         context = contexts[label]
-        if stage.is_average:
-            averages[label] += (context["share"] * (moves - averages[label])).astype(moves.dtype)
+        if follower := leaf.followers.get(label):
+            averages[label] += (follower.share(context) * (moves - averages[label])).astype(moves.dtype)
         if (idle := idles.get(label)) is None:
             continue
         change = residue
@@ -98,12 +98,13 @@ def catch_up(
     """A block of rows and their slots after the idle steps since `stamp`."""
     stamp = jnp.where(stamp == RESTING, ledger["clock"], stamp)
     age = along_rows((ledger["clock"] - stamp).astype(param.dtype), param.ndim)
-    entry = stamp % len(ledger["anchor"])
-    anchor = along_rows(take_rows(ledger["anchor"], entry), param.ndim)
+    entry = stamp & (len(ledger["anchor"]) - 1)
+    anchor = along_rows(take_entries(ledger["anchor"], entry), param.ndim)
     idles = _idles(leaf)
 
     def moved(start: jax.Array, ring: jax.Array) -> jax.Array:
-        own, *weights = (along_rows(column, param.ndim) for column in take_rows(ring, entry).T)
+        flat, first = ring.reshape(-1), entry * ring.shape[1]
+        own, *weights = (along_rows(take_entries(flat, first + i), param.ndim) for i in range(ring.shape[1]))
         distance = own * param
         for label, idle in idles.items():
             if idle.drift:
@@ -115,7 +116,8 @@ def catch_up(
         faded = {name: slots[label][name] * factor**age for name, factor in idle.fade.items()}
         caught[label] = slots[label] | faded
     for label, ring in ledger["averages"].items():
-        caught[label] = slots[label] | {"value": moved(slots[label]["value"], ring)}
+        name = leaf.followers[label].slot
+        caught[label] = slots[label] | {name: moved(slots[label][name], ring)}
     return moved(param, ledger["moves"]), caught
 
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 
 from fnopt.optim.stage import Stage
@@ -37,7 +38,7 @@ class Exact:
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Guard(Stage):
-    """Stands before the stages that `skip_nonfinite` wraps. The engine does the skipping."""
+    """Stands before the stages that `skip_nonfinite` wraps, and judges a rehearsal of their step."""
 
     phase: ClassVar = "guard"
 
@@ -47,6 +48,9 @@ class Guard(Stage):
 
     def init_shared(self, scope: Any) -> Arrays:
         return {"skips": jnp.zeros((), jnp.int32)}
+
+    def judge(self, shared: Arrays, finite: jax.Array) -> tuple[jax.Array, Arrays]:
+        return finite, {"skips": shared["skips"] + (~finite).astype(jnp.int32)}
 
     def info(self, shared: Arrays, step: Any) -> Arrays:
         return shared

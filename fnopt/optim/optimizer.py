@@ -9,13 +9,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from fnopt.optim import engine, gradients, health, nodes
+from fnopt import compat
+from fnopt.engine import backend
+from fnopt.engine.mesh import mesh_of
+from fnopt.optim import gradients, health, nodes, step
 from fnopt.optim.foreign import Foreign
 from fnopt.optim.hyper import number
 from fnopt.optim.initial import initial_state
 from fnopt.optim.plan import Plan, make_plan
 from fnopt.optim.sharding import InPlace, automatic
-from fnopt.optim.stage import Stage
+from fnopt.optim.stage import Averaging, Stage
 from fnopt.optim.state import State, check_layout, require_state
 from fnopt.params import paths
 from fnopt.params.pages import prefer_huge_pages
@@ -37,7 +40,7 @@ class Bound(NamedTuple):
         return paths.unflatten(self.plan.structure, self.leaves | arrays)
 
     def run(self, operation: Callable[..., Any], state: State, *args: Any) -> tuple[PyTree, State]:
-        """Apply an engine operation that returns new arrays and a new state."""
+        """Apply an operation of `step` that returns new arrays and a new state."""
         arrays, state = automatic(functools.partial(operation, self.plan), (self.arrays, state))(
             self.arrays, state, *args
         )
@@ -159,7 +162,9 @@ class Optimizer:
             debias: Correct an exponential average for having started from zero.
             stage: The name of one average, if a leaf has several.
         """
-        labels = self._named(stage, [label for label, own in self._stages.items() if own.is_average], "average")
+        labels = self._named(
+            stage, [label for label, own in self._stages.items() if isinstance(own, Averaging)], "average"
+        )
         return self._jitted_averaged(params, state, tuple(labels), bool(debias))
 
     def check(self, state: State) -> None:
@@ -168,7 +173,7 @@ class Optimizer:
         It runs on the host and reads every slot, so call it now and then rather than at each step.
         """
         self._check_stages(state, "check")
-        health.check(state)
+        health.check(state, [label for label, stage in self._stages.items() if stage.phase == "guard"])
 
     def value_and_grad(
         self,
@@ -186,7 +191,7 @@ class Optimizer:
 
         def compute(params: PyTree, state: State, /, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
             bound = self._bind_state(params, state, "The function from opt.value_and_grad")
-            lagging = engine.lagging(bound.plan, bound.arrays, state)
+            lagging = step.lagging(bound.plan, bound.arrays, state)
             return derivative.evaluate(derivative.program(params, args, kwargs), params, lagging)
 
         def wrapped(params: PyTree, state: State, /, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
@@ -209,13 +214,16 @@ class Optimizer:
         sparse = [path for path, grad in given.items() if paths.is_sparse(grad)]
         self._warn_if_dense(bound.plan, sparse)
         _warn_if_widened(bound.plan, state, sparse)
-        return engine.restrict(bound.plan, bound.arrays, state, given)
+        return {
+            path: gradients.leaf_gradient(bound.plan.leaves[path], grad, bound.arrays[path], state)
+            for path, grad in given.items()
+        }
 
     def _apply(self, bound: Bound, state: State, given: Arrays, extra: Mapping[str, Any]) -> tuple[PyTree, State]:
         statics = {key: value for key, value in extra.items() if callable(value)}
 
         def update(plan: Plan, arrays: Arrays, state: State, given: Arrays, traced: Any) -> Any:
-            return engine.update(plan, arrays, state, given, {**traced, **statics})
+            return step.update(plan, arrays, state, given, {**traced, **statics})
 
         return bound.run(update, state, given, {key: extra[key] for key in extra.keys() - statics.keys()})
 
@@ -269,18 +277,18 @@ class Optimizer:
 
     @functools.cached_property
     def _jitted_settle(self) -> InPlace:
-        return self._in_place(engine.settle)
+        return self._in_place(step.settle)
 
     @functools.cached_property
     def _jitted_restart(self) -> InPlace:
-        return self._in_place(engine.restart)
+        return self._in_place(step.restart)
 
     @functools.cached_property
     def _jitted_averaged(self) -> Jitted:
         def averaged(params: PyTree, state: State, labels: Any, debias: bool) -> PyTree:
             bound = self._bind_state(params, state, "averaged")
             everything = paths.arrays(params)
-            read = functools.partial(engine.averaged, bound.plan, labels=labels, debias=debias)
+            read = functools.partial(step.averaged, bound.plan, labels=labels, debias=debias)
             return bound.tree(automatic(read, everything)(everything, state))
 
         return Jitted(averaged, models=4)
@@ -317,15 +325,16 @@ def _ready_to_train(result: tuple[PyTree, State]) -> tuple[PyTree, State]:
 
 
 def _warn_if_widened(plan: Plan, state: State, sparse: list[str]) -> None:
-    if jax.__version_info__ >= (0, 11) or jax.default_backend() != "cpu":
+    if not compat.widens_bfloat16() or not (backend.is_turned_off() or mesh_of(state)):
         return
     for path in sparse:
         leaf = plan.leaves[path]
         arrays = [leaf, *jax.tree.leaves([own.get(path) for own in state.slots.values()])]
         if math.prod(leaf.shape) >= 2**22 and any(array.dtype == jnp.bfloat16 for array in arrays):
             warnings.warn(
-                f"On CPU, JAX 0.10 converts all of a bfloat16 array to write any row of it, so each step on {path!r} "
-                "costs the whole table. Use JAX 0.11 or later, or store it in float32 or float16.",
+                f"On CPU, JAX 0.10 converts all of a bfloat16 array to write any row of it, so without the native "
+                f"backend each step on {path!r} costs the whole table. Use JAX 0.11 or later, or store it in "
+                "float32 or float16.",
                 stacklevel=2,
             )
 

@@ -3,9 +3,10 @@
 import dataclasses
 import fnmatch
 import functools
+import itertools
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +15,7 @@ import numpy as np
 
 from fnopt.optim import nodes
 from fnopt.optim.foreign import Foreign
-from fnopt.optim.stage import Idle, Scope, Stage
+from fnopt.optim.stage import Follower, Idle, Scope, Stage
 from fnopt.params import paths
 from fnopt.params.packed import is_packed
 from fnopt.params.paths import Arrays, PyTree
@@ -48,6 +49,31 @@ class Leaf:
     @functools.cached_property
     def rule(self) -> Use:
         return next(use for use in self.uses if use.stage.phase == "rule")
+
+    @functools.cached_property
+    def kind(self) -> Hashable:
+        """Equal for the leaves of one plan that are stepped alike."""
+        unique = self.frozen_rows is not None or any(use.stage.sees_paths for use in self.uses)
+        return self.shape, self.dtype, tuple(use.label for use in self.uses), self.path if unique else None
+
+    @functools.cached_property
+    def guards(self) -> tuple[str, ...]:
+        return tuple(use.label for use in self.uses if use.stage.phase == "guard")
+
+    @functools.cached_property
+    def is_watched(self) -> bool:
+        """Whether each step must look for a gradient that is not finite."""
+        return not (self.uses[0] is self.rule and self.rule.stage.keeps_nonfinite)
+
+    @functools.cached_property
+    def is_linear(self) -> bool:
+        """Whether a step only adds a multiple of the gradient, with no rounding."""
+        alone = len(self.uses) == 1 + len(self.guards)
+        return self.rule.stage.is_linear and alone and self.dtype == paths.wide_dtype(self.dtype)
+
+    @functools.cached_property
+    def followers(self) -> dict[str, Follower]:
+        return {use.label: use.stage.follower for use in self.uses if use.stage.follower}
 
     @functools.cached_property
     def couples_rows(self) -> Use | None:
@@ -161,7 +187,7 @@ class _Builder:
     def place(self, node: nodes.Node, scope: list[str], exact: nodes.Exact | None) -> None:
         match node:
             case Stage():
-                use = Use(next(self.labels), node, exact is not None)
+                use = Use(next(self.labels), node, bool(exact or node.follower))
                 if exact and not exact.warn:
                     self.quiet.add(use.label)
                 for path in scope:
@@ -241,13 +267,14 @@ def _check_order(path: str, uses: tuple[Use, ...]) -> None:
             f"{path!r} meets more than one rule: {paths.listing(rules)}. Give each rule its own leaves with "
             "by_path. An Optax transformation counts as a rule unless a rule follows it."
         )
-    for before, after in zip(uses, uses[1:]):  # noqa: RUF007
+    for before, after in itertools.pairwise(uses):
         if _PHASES.index(before.stage.phase) > _PHASES.index(after.stage.phase):
             raise ValueError(
                 f"{path!r} meets {after.label!r} after {before.label!r}. The order is gradient stages (clipping), "
                 "then the rule, then parameter stages (decay, constraints, averages)."
             )
-        if _is_rowwise(before.stage) and after.stage.phase != "param" and _needs_all_rows(after.stage):
+    for before, after in itertools.combinations(uses, 2):
+        if _is_rowwise(before.stage) and _needs_all_rows(after.stage):
             raise ValueError(
                 f"{path!r} meets {after.label!r} after the row-wise {before.label!r}, whose output exists only a "
                 f"few rows at a time. Put {after.label!r} first, or drop rowwise=True."
@@ -271,4 +298,4 @@ def _is_rowwise(stage: Stage) -> bool:
 
 def _needs_all_rows(stage: Stage) -> bool:
     """Whether the stage does its work in `prepare`, before any block of rows is stepped."""
-    return not stage.rowwise if isinstance(stage, Foreign) else stage.phase == "grad"
+    return not stage.rowwise if isinstance(stage, Foreign) else stage.reduces

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import zlib
 from typing import Any
 
 import jax
@@ -13,13 +12,13 @@ from jax import lax
 from fnopt.engine.indexing import along_rows
 
 
-def noise(name: str, step: jax.Array, rows: jax.Array | None, shape: tuple[int, ...]) -> jax.Array:
+def noise(seed: jax.Array, step: jax.Array, rows: jax.Array | None, shape: tuple[int, ...]) -> jax.Array:
     """Uniform numbers in [0, 1) for a block of `rows`, or for a whole array.
 
-    Each is a hash of the array's name, the step, the row and the column. So a run repeats from its state,
+    Each is a hash of the array's seed, the step, the row and the column. So a run repeats from its state,
     and gives the same bits however its rows are batched or sharded.
     """
-    seed = _mix(_mix(step.astype(jnp.uint32)) ^ np.uint32(zlib.crc32(name.encode())))
+    seed = _mix(_mix(step.astype(jnp.uint32)) ^ seed)
     rows = jnp.arange(shape[0] if shape else 1) if rows is None else rows
     columns = jnp.arange(math.prod(shape[1:]), dtype=jnp.uint32).reshape(1, *shape[1:])
     bits = _mix(along_rows(_mix(rows.astype(jnp.uint32) ^ seed), columns.ndim) + columns)

@@ -26,13 +26,36 @@ class Scope(NamedTuple):
     """The paths for which the stage is the rule."""
 
 
-class Now(NamedTuple):
+class Incoming(NamedTuple):
+    """A leaf's gradient as it reaches a stage, with repeated ids summed. Nothing is computed until it is asked for."""
+
+    square_sum: Callable[[], jax.Array]
+    array: Callable[[], jax.Array]
+    """All of it. Only a stage whose span is the leaf may ask."""
+
+
+class StepInputs(NamedTuple):
     """What a stage may know about the step being taken. Paused leaves have no gradient."""
 
     step: jax.Array
     scope: Scope
-    grads: Arrays
+    grads: Mapping[str, Incoming]
     extra: Mapping[str, Any]
+
+
+class Prepared(NamedTuple):
+    """The `context` for `apply` in this step, the new shared state, and whether the stage's reduction was finite."""
+
+    context: Any
+    shared: Arrays
+    finite: jax.Array | None = None
+
+
+class Follower(NamedTuple):
+    """A slot that moves at every step by `share(context)` of its distance from the parameter."""
+
+    slot: str
+    share: Callable[[Any], Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,12 +87,18 @@ class Idle:
 class Stage:
     """One step of the way from a gradient to a new parameter. Every method has a default that does nothing.
 
-    Once a step `prepare` sees all the stage's leaves. `apply` then sees any block of rows of one leaf.
+    Once a step `prepare` sees all the stage's leaves, and may reduce over their gradients. `apply` is the stage's
+    part of the row program: it sees any block of rows of one leaf.
     """
 
     name: str
     phase: ClassVar[Phase]
-    is_average: ClassVar[bool] = False
+    reduces: ClassVar[bool] = False
+    """Whether `prepare` looks at the gradients."""
+    sees_paths: ClassVar[bool] = False
+    """Whether it may treat two leaves of one shape differently, so that they cannot share a trace."""
+    follower: ClassVar[Follower | None] = None
+    """The slot that follows the parameter, in every row and at every step, whether or not the stage is `exact`."""
 
     def span(self, ndim: int) -> Span:
         """How much of a leaf with `ndim` axes `apply` must see at once."""
@@ -91,9 +120,17 @@ class Stage:
         """The slots of one leaf. Each has the leaf's rows as its first axis, except those under `SCALARS`."""
         return {}
 
-    def prepare(self, shared: Arrays, now: Now) -> tuple[Any, Arrays, Arrays]:
-        """The context of this step, the new shared state, and the gradients for the stages that follow."""
-        return None, shared, now.grads
+    def prepare(self, shared: Arrays, inputs: StepInputs) -> Prepared:
+        """What is common to all rows in this step."""
+        return Prepared(None, shared)
+
+    def judge(self, shared: Arrays, finite: jax.Array) -> tuple[jax.Array, Arrays]:
+        """For a guard: whether its leaves take a step that would or would not be finite, and its new shared state."""
+        return finite, shared
+
+    def restarted(self, shared: Arrays, fresh: Arrays) -> Arrays:
+        """For a rule: its shared state after a restart, which keeps what `set_lr` set."""
+        return fresh | {key: value for key, value in shared.items() if key.startswith("lr_")}
 
     def prepare_leaf(self, path: str, context: Any, scalars: Arrays) -> tuple[Any, Arrays]:
         """The context for one leaf, and that leaf's new scalars."""
@@ -121,6 +158,11 @@ class Stage:
         return False
 
     @property
+    def keeps_nonfinite(self) -> bool:
+        """Whether a gradient that is not finite is sure to stay in the slots, where `check` can find it later."""
+        return False
+
+    @property
     def rounding(self) -> str:
         """How a rule's results are written to 16-bit arrays."""
         return "stochastic"
@@ -137,6 +179,14 @@ class Stage:
     def __repr__(self) -> str:
         arguments = {**self.arguments(), **({} if self.name == self.kind else {"name": self.name})}
         return f"{self.kind}({', '.join(f'{key}={_brief(value)}' for key, value in arguments.items())})"
+
+
+class Averaging(Stage):
+    """A stage that `Optimizer.averaged` can read."""
+
+    def read(self, param: jax.Array, slots: Arrays, scalars: Arrays, debias: bool) -> jax.Array:
+        """The average of rows that have caught up."""
+        raise NotImplementedError
 
 
 def _brief(value: Any) -> str:

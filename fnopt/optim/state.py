@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from fnopt.optim import ledger as ledgers
-from fnopt.optim.block import Block, Books
 from fnopt.optim.plan import Leaf, Plan
 from fnopt.optim.stage import SCALARS
 from fnopt.params import paths
@@ -34,6 +34,25 @@ class State(NamedTuple):
 
 
 holds_only_arrays(State)
+
+
+class Block(NamedTuple):
+    """All that is stored for each row of a leaf: the parameter, every stage's slots, and the ledger's stamp."""
+
+    param: jax.Array
+    slots: dict[str, Arrays]
+    stamp: jax.Array | None
+
+
+class LeafState(NamedTuple):
+    """What belongs to a leaf as a whole: every stage's scalars, and the ledger without its stamps.
+
+    `seeds` is laid out as the leaf's `Block`, with a number for each array that is rounded stochastically.
+    """
+
+    scalars: dict[str, Arrays]
+    ledger: Arrays | None
+    seeds: Block
 
 
 def path_code(path: str) -> int:
@@ -85,27 +104,34 @@ def _type(array: Any) -> str:
     return f"{array.dtype}{list(array.shape)}"
 
 
-def take(leaf: Leaf, params: Arrays, state: State) -> tuple[Block, Books]:
+def take(leaf: Leaf, params: Arrays, state: State) -> tuple[Block, LeafState]:
     """A leaf's share of the state, split into what has rows and what does not."""
     slots = {use.label: dict(state.slots[use.label].get(leaf.path, {})) for use in leaf.uses}
     scalars = {label: own.pop(SCALARS, {}) for label, own in slots.items()}
     ledger = dict(state.ledgers[leaf.path]) if leaf.has_ledger else None
     stamp = ledger.pop("stamp") if ledger else None
-    return Block(jnp.asarray(params[leaf.path], leaf.dtype), slots, stamp), Books(scalars, ledger)
+    block = Block(jnp.asarray(params[leaf.path], leaf.dtype), slots, stamp)
+
+    def seed(array: jax.Array, *names: str) -> Any:
+        rounded = paths.is_trainable(array) and array.dtype.itemsize < 4 and leaf.rule.stage.rounding == "stochastic"
+        return np.uint32(zlib.crc32(paths.join(leaf.path, *names).encode())) if rounded else None
+
+    seeds = {label: {name: seed(array, name) for name, array in own.items()} for label, own in slots.items()}
+    return block, LeafState(scalars, ledger, Block(seed(block.param), seeds, None))
 
 
-def put(params: Arrays, state: State, shares: dict[str, tuple[Block, Books]]) -> tuple[Arrays, State]:
+def put(params: Arrays, state: State, shares: dict[str, tuple[Block, LeafState]]) -> tuple[Arrays, State]:
     """The inverse of `take`, for any number of leaves."""
     params, pending = dict(params), dict(state.ledgers)
     slots = {label: dict(own) for label, own in state.slots.items()}
-    for path, (block, books) in shares.items():
+    for path, (block, whole) in shares.items():
         params[path] = _as_weak_as(block.param, params[path])
         for label, own in block.slots.items():
-            if own or books.scalars[label]:
-                scalars = {SCALARS: books.scalars[label]} if SCALARS in slots[label][path] else {}
+            if own or whole.scalars[label]:
+                scalars = {SCALARS: whole.scalars[label]} if SCALARS in slots[label][path] else {}
                 slots[label][path] = own | scalars
-        if books.ledger is not None:
-            pending[path] = {**books.ledger, "stamp": block.stamp}
+        if whole.ledger is not None:
+            pending[path] = {**whole.ledger, "stamp": block.stamp}
     return params, state._replace(slots=slots, ledgers=pending)
 
 

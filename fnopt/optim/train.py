@@ -4,11 +4,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from fnopt.optim import engine, hyper
+from fnopt.optim import hyper
 from fnopt.optim.microbatches import averaged_over
 from fnopt.optim.optimizer import Optimizer
 from fnopt.optim.sharding import InPlace
 from fnopt.optim.state import State
+from fnopt.optim.step import lagging
 from fnopt.params.paths import Pattern, PyTree
 from fnopt.sparse.derive import Derivative
 
@@ -70,9 +71,9 @@ def train_step(
             program = derivative.program(params, args, kwargs)
         else:
             program = averaged_over(count, args, carry, lambda piece: derivative.program(params, piece, kwargs))
-        lagging = engine.lagging(bound.plan, bound.arrays, state)
+        behind = lagging(bound.plan, bound.arrays, state)
         restrict = functools.partial(opt._restrict, bound, state)
-        output, forms = derivative.evaluate(program, params, lagging, bound.plan.frozen, then=restrict)
+        output, forms = derivative.evaluate(program, params, behind, bound.plan.frozen, then=restrict)
         extra = {"value": output[0] if has_aux else output} if opt._has_optax else {}
         return *opt._apply(bound, state, forms, extra), output
 

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 from fnopt.engine.indexing import along_rows
 from fnopt.optim import hyper
 from fnopt.optim.optimizer import Optimizer
-from fnopt.optim.stage import SCALARS, Now, Scope, Stage
+from fnopt.optim.stage import SCALARS, Averaging, Follower, Prepared, Scope, StepInputs
 from fnopt.params.paths import Arrays
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
-class Average(Stage):
+class Average(Averaging):
     """Keeps the debiased average, and for each row how many samples it has `seen`.
 
     The samples that a resting row missed all equal its present value, so it can take them in one go.
@@ -24,7 +24,7 @@ class Average(Stage):
     decay: Any
     every: int
     phase: ClassVar = "param"
-    is_average: ClassVar = True
+    follower: ClassVar = Follower("value", lambda context: context["share"])
 
     @property
     def kind(self) -> str:
@@ -48,9 +48,9 @@ class Average(Stage):
         slots = {"value": jnp.zeros(param.shape, param.dtype), "seen": jnp.zeros(param.shape[:1], jnp.int32)}
         return slots | {SCALARS: {"samples": jnp.zeros((), jnp.int32)}}
 
-    def prepare(self, shared: Arrays, now: Now) -> tuple[Any, Arrays, Arrays]:
+    def prepare(self, shared: Arrays, inputs: StepInputs) -> Prepared:
         due = (shared["count"] % self.every == 0).astype(jnp.int32)
-        return due, {"count": shared["count"] + 1}, now.grads
+        return Prepared(due, {"count": shared["count"] + 1})
 
     def prepare_leaf(self, path: str, context: Any, scalars: Arrays) -> tuple[Any, Arrays]:
         samples = scalars["samples"] + context
@@ -64,7 +64,6 @@ class Average(Stage):
         return param, grad, _take_in(param, slots, context["share"], context["samples"])
 
     def read(self, param: jax.Array, slots: Arrays, scalars: Arrays, debias: bool) -> jax.Array:
-        """The average of rows that have caught up."""
         biased = not debias and self.decay is not None
         value = slots["value"] * self.mass(scalars["samples"]).astype(param.dtype) if biased else slots["value"]
         return jnp.where(scalars["samples"] > 0, value, param)

@@ -6,10 +6,9 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from fnopt.optim.health import square_sum
 from fnopt.optim.hyper import Scalar, is_known, positive, scalar, stage_name
 from fnopt.optim.optimizer import Optimizer
-from fnopt.optim.stage import Now, Scope, Stage
+from fnopt.optim.stage import Prepared, Scope, Stage, StepInputs
 from fnopt.params.paths import Arrays
 from fnopt.rules.roots import sqrt
 
@@ -18,6 +17,7 @@ from fnopt.rules.roots import sqrt
 class _ClipByGlobalNorm(Stage):
     max_norm: Any
     phase: ClassVar = "grad"
+    reduces: ClassVar = True
 
     @property
     def kind(self) -> str:
@@ -26,13 +26,16 @@ class _ClipByGlobalNorm(Stage):
     def init_shared(self, scope: Scope) -> Arrays:
         return {"norm": jnp.zeros((), jnp.float32), "clips": jnp.zeros((), jnp.int32)}
 
-    def prepare(self, shared: Arrays, now: Now) -> tuple[Any, Arrays, Arrays]:
-        norm = sqrt(sum(map(square_sum, now.grads.values()), jnp.zeros((), jnp.float32)))
+    def prepare(self, shared: Arrays, inputs: StepInputs) -> Prepared:
+        norm = sqrt(sum((grad.square_sum() for grad in inputs.grads.values()), jnp.zeros((), jnp.float32)))
         clipped = norm > self.max_norm
         factor = jnp.where(clipped, self.max_norm, 1) / jnp.where(clipped, norm, 1)
         factor += 0 * norm  # An infinite norm must not pass for a zero gradient, so this makes it NaN.
         shared = {"norm": norm.astype(jnp.float32), "clips": shared["clips"] + clipped.astype(jnp.int32)}
-        return None, shared, {path: grad * factor.astype(grad.dtype) for path, grad in now.grads.items()}
+        return Prepared(factor, shared, jnp.isfinite(norm))
+
+    def apply(self, param: jax.Array, grad: Any, slots: Arrays, context: Any) -> tuple[jax.Array, Any, Arrays]:
+        return param, grad * context.astype(grad.dtype), slots
 
     def info(self, shared: Arrays, step: jax.Array) -> Arrays:
         return shared
@@ -64,8 +67,8 @@ class _ClipByValue(Stage):
     def kind(self) -> str:
         return "clip_by_value"
 
-    def prepare(self, shared: Arrays, now: Now) -> tuple[Any, Arrays, Arrays]:
-        return None, shared, {p: jnp.clip(g, self.low, self.high).astype(g.dtype) for p, g in now.grads.items()}
+    def apply(self, param: jax.Array, grad: Any, slots: Arrays, context: Any) -> tuple[jax.Array, Any, Arrays]:
+        return param, jnp.clip(grad, self.low, self.high).astype(grad.dtype), slots
 
 
 def clip_by_value(limit: Scalar, high: Scalar | None = None, *, name: str | None = None) -> Optimizer:

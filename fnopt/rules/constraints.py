@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from fnopt.optim.hyper import Rate, Scalar, at_step, is_known, is_zero, positive, rate, scalar, stage_name
 from fnopt.optim.optimizer import Optimizer
-from fnopt.optim.stage import Idle, Now, Span, Stage
+from fnopt.optim.stage import Idle, Prepared, Span, Stage, StepInputs
 from fnopt.params.paths import Arrays
 
 
@@ -21,8 +21,8 @@ class _WeightDecay(Stage):
     def kind(self) -> str:
         return "weight_decay"
 
-    def prepare(self, shared: Arrays, now: Now) -> tuple[Any, Arrays, Arrays]:
-        return at_step(self.d, now.step), shared, now.grads
+    def prepare(self, shared: Arrays, inputs: StepInputs) -> Prepared:
+        return Prepared(at_step(self.d, inputs.step), shared)
 
     def apply(self, param: jax.Array, grad: Any, slots: Arrays, context: Any) -> tuple[jax.Array, Any, Arrays]:
         return (param - context * param).astype(param.dtype), grad, slots

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from fnopt.optim import hyper, probe
 from fnopt.optim.optimizer import Optimizer
-from fnopt.optim.stage import Idle, Now, Scope, Span, Stage
+from fnopt.optim.stage import Idle, Prepared, Scope, Span, Stage, StepInputs
 from fnopt.params.paths import Arrays, is_trainable
 
 _SCHEDULED = ("lr", "weight_decay")
@@ -207,6 +207,12 @@ class Rule(Stage):
     def is_linear(self) -> bool:
         return self.formula.linear and hyper.is_zero(dict(self.values).get("momentum"))
 
+    @property
+    def keeps_nonfinite(self) -> bool:
+        """A user's slot may ignore the gradient, and a velocity may be absent or clipped."""
+        slots = set(self.formula._positional[2:])
+        return self.formula.trusted and bool(slots - {"velocity"})
+
     def arguments(self) -> Mapping[str, Any]:
         shown = {
             key: value for key, value in self.values if key == "lr" or not (value is False or hyper.is_zero(value))
@@ -261,9 +267,9 @@ class Rule(Stage):
                 )
         return {name: slot.astype(self.slot_dtype or slot.dtype) for name, slot in slots.items()}
 
-    def prepare(self, shared: Arrays, now: Now) -> tuple[Any, Arrays, Arrays]:
+    def prepare(self, shared: Arrays, inputs: StepInputs) -> Prepared:
         count = shared["count"] + 1
-        return self._at(now.step, count) | self.info(shared, now.step), shared | {"count": count}, now.grads
+        return Prepared(self._at(inputs.step, count) | self.info(shared, inputs.step), shared | {"count": count})
 
     def apply(self, param: jax.Array, grad: Any, slots: Arrays, context: Any) -> tuple[jax.Array, Any, Arrays]:
         param, slots = self.formula.step(param, grad, slots, context)

@@ -12,9 +12,9 @@ from jax.typing import ArrayLike
 from fnopt.engine.mesh import replicate, typed_like
 from fnopt.params import paths
 from fnopt.params.paths import PyTree
-from fnopt.sparse.rows import Rows, has_bags, is_rows, terms_of, with_terms
+from fnopt.sparse.rows import Rows, is_rows, terms_of, with_terms
 
-_MOST_SCATTERS = 8  # Lookups that are kept apart cost a scatter each, to compile and to run.
+_MOST_TERMS = 8  # Lookups that are kept apart are not copied, but each adds a test for every id.
 
 
 def _map(on_rows: Callable[[Rows], Any], on_array: Callable[[Any], Any], tree: PyTree) -> PyTree:
@@ -41,9 +41,8 @@ def concatenate(*parts: Rows) -> Rows:
         return jax.vmap(concatenate)(*parts)
     ids = jnp.concatenate([replicate(part.ids) for part in parts])
     rows = Rows(ids, jnp.concatenate([replicate(part.values) for part in parts]), parts[0].num_rows)
-    if len(parts) > _MOST_SCATTERS or not any(map(has_bags, parts)):
-        return rows
-    return with_terms(rows, (terms for part in parts for terms in terms_of(part)))
+    terms = [term for part in parts for term in terms_of(part)]
+    return rows if len(terms) > _MOST_TERMS else with_terms(rows, terms)
 
 
 def add(a: PyTree, b: PyTree) -> PyTree:

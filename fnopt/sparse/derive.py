@@ -16,7 +16,7 @@ from fnopt.sparse.arithmetic import concatenate
 from fnopt.sparse.causes import describe
 from fnopt.sparse.interpreter import Interpreter, indexed_lengths
 from fnopt.sparse.notes import Noted, parts_of
-from fnopt.sparse.primitives import stored_table
+from fnopt.sparse.pooling import stored_table
 from fnopt.sparse.rows import Rows
 
 Lagging = Mapping[str, Callable[[], Noted]]

@@ -4,7 +4,6 @@ Every equation is bound as JAX would bind it, so the dense result is always at h
 notes say how to do without it, and the compiler removes what is then unused.
 """
 
-import collections
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -18,7 +17,7 @@ from fnopt import compat
 from fnopt.engine.mesh import take_rows, zeros_of
 from fnopt.sparse.arithmetic import concatenate
 from fnopt.sparse.notes import Cause, Noted, Sparse, Table, parts_of
-from fnopt.sparse.pooling import as_it_is, written_once
+from fnopt.sparse.pooling import as_it_is
 from fnopt.sparse.primitives import LOOKUPS, annotate
 from fnopt.sparse.rows import Rows
 
@@ -50,12 +49,10 @@ class Interpreter:
         def read(atom: Any) -> Noted:
             return Noted(atom.val) if isinstance(atom, Literal) else known[atom]
 
-        uses = collections.Counter(atom for eqn in jaxpr.eqns for atom in eqn.invars if not isinstance(atom, Literal))
         for eqn in jaxpr.eqns:
             stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
             with source_info_util.user_context(eqn.source_info.traceback, name_stack=stack), eqn.ctx.manager:
-                for var, item in zip(eqn.outvars, self._apply(eqn, [read(atom) for atom in eqn.invars])):
-                    known[var] = written_once(item) if uses[var] > 1 else item
+                known.update(zip(eqn.outvars, self._apply(eqn, [read(atom) for atom in eqn.invars])))
         return [read(atom) for atom in jaxpr.outvars]
 
     def _apply(self, eqn: JaxprEqn, inputs: list[Noted]) -> list[Noted]:

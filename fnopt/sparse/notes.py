@@ -8,18 +8,18 @@ from jax.extend.core import JaxprEqn
 
 from fnopt.sparse.rows import Rows
 
-Cut = Callable[[jax.Array], jax.Array]
-
 
 class Table(NamedTuple):
     """The value is a parameter, or a row-by-row function of one, and `read(ids)` gives its rows.
 
     If `stored`, the value already lies in memory and lookups may read it directly. Otherwise they must go
-    through `read`, so that the whole value is never computed.
+    through `read`, so that the whole value is never computed. `pool(ids, weights)` gives the sums of bags of rows,
+    in at least float32, where a backend can add them up as it reads them.
     """
 
     read: Callable[[jax.Array], jax.Array]
     stored: bool = False
+    pool: Callable[[jax.Array, jax.Array | None], jax.Array] | None = None
 
 
 class Sparse(NamedTuple):
@@ -46,13 +46,12 @@ class Cause(NamedTuple):
 
 
 class Gathered(NamedTuple):
-    """The value is a lookup in a stored table, perhaps with some arithmetic, and `read(cut)` computes it again.
+    """The value is whole rows `ids` of a table, each times its weight. Filler stands for a row of `fill`."""
 
-    `cut` is applied to the ids and to every other operand. It may slice one of the first `id_axes` axes.
-    """
-
-    read: Callable[[Cut], jax.Array]
-    id_axes: int
+    table: Table
+    ids: jax.Array
+    fill: float
+    weights: jax.Array | None = None
 
 
 class Spread(NamedTuple):

@@ -1,10 +1,8 @@
-"""Making fewer passes over a large lookup's rows, and keeping the gradient of a bag as one row.
-
-A CPU's step is bound by these passes. Other platforms get the lookup as it was written.
-"""
+"""Handing lookups and bags to a backend, and keeping the gradient of a bag as one row."""
 
 import functools
 import math
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,50 +10,88 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from fnopt import compat
-from fnopt.engine.fence import apart, as_vectors, is_copied_slowly
+from fnopt.engine.backend import read_rows
+from fnopt.engine.indexing import along_rows, in_range
 from fnopt.engine.mesh import mesh_of
-from fnopt.engine.terms import Terms
-from fnopt.sparse.notes import Cause, Cut, Gathered, Noted, Spread
+from fnopt.engine.program import Terms
+from fnopt.params.paths import wide_dtype
+from fnopt.sparse.notes import Cause, Gathered, Noted, Spread, Table
+from fnopt.sparse.rows import as_ids
 
-_FEWEST_ENTRIES = 2**16  # A lookup this small stays in cache anyway.
-_FEWEST_AT_ONCE = 2**11  # Entries written for each position in the bags.
-_LONGEST_UNROLLED_BAG = 64
-_ARITHMETIC = (lax.add_p, lax.sub_p, lax.mul_p, lax.div_p)
+_FEWEST_ENTRIES = 2**12  # A smaller lookup is left as it was written: a kernel would gain nothing.
+_LONGEST_BAG = 1024  # One thread adds up a bag, one row after another.
+
+
+def table_note(read: Callable[..., jax.Array], stored: bool = False) -> Table:
+    """The note for a table of which `read(ids, weights, widen)` is `read_rows`, with the rows widened or not."""
+    return Table(lambda ids: read(ids, None, False), stored, lambda ids, weights: read(ids, weights, True))
+
+
+def stored_table(array: jax.Array) -> Noted:
+    return Noted(array, table_note(functools.partial(_read_stored, array), stored=True))
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _read_stored(table: jax.Array, ids: jax.Array, weights: jax.Array | None, widen: bool) -> jax.Array:
+    return read_rows(lambda rows: [rows.astype(wide_dtype(rows.dtype)) if widen else rows], [table], ids, weights)
 
 
 def _is_large(value: jax.Array) -> bool:
-    return value.dtype in (jnp.float32, jnp.float64) and value.size >= _FEWEST_ENTRIES and not mesh_of(value)
+    return jnp.issubdtype(value.dtype, jnp.floating) and value.size >= _FEWEST_ENTRIES and not mesh_of(value)
 
 
-def gathered(eqn: JaxprEqn, table: jax.Array, indices: jax.Array, value: jax.Array) -> Noted | None:
-    """Note how to repeat a lookup in a stored table, for all of its ids or for some."""
-    axes, id_axes = eqn.params["dimension_numbers"], indices.ndim - 1
-    leading = all(axis >= id_axes for axis in axes.offset_dims) and not axes.operand_batching_dims
-    if not _is_large(value) or not leading or mesh_of((table, indices)):
+def gathered(eqn: JaxprEqn, note: Table, table: jax.Array, indices: jax.Array, value: jax.Array) -> Noted | None:
+    """A gather of whole rows, as the table's own read."""
+    axes, row = eqn.params["dimension_numbers"], table.shape[1:]
+    if axes.start_index_map != (0,) or axes.operand_batching_dims or eqn.params["slice_sizes"][1:] != row:
         return None
-    return Noted(value, Gathered(lambda cut: compat.bind(eqn, table, cut(indices))[0], id_axes))
+    if value.shape != indices.shape[:-1] + row or min(axes.offset_dims, default=value.ndim) < indices.ndim - 1:
+        return None
+    if not _is_large(value) or mesh_of((table, indices)):
+        return None
+    ids, fill = as_ids(indices[..., 0], "A lookup"), 0.0
+    if eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
+        fill = float(eqn.params["fill_value"])
+        ids = jnp.where(in_range(ids, len(table)), ids, -1)
+    else:
+        ids = lax.clamp(np.int32(0), ids, np.int32(len(table) - 1))
+    rows = note.read(ids.reshape(-1)).reshape(value.shape)
+    if eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP and (fill or not note.pool):
+        rows = jnp.where(along_rows(ids < 0, rows.ndim), jnp.asarray(fill, rows.dtype), rows)
+    return Noted(rows, Gathered(note, ids, fill) if note.pool else None)
 
 
 def follow(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted | None:
-    """Follow the rows looked up, or the gradient of their bags, through arithmetic with something smaller."""
-    if eqn.primitive not in (*_ARITHMETIC, lax.broadcast_in_dim_p) or not _is_large(value):
+    """Follow the rows looked up through casts and weights, and the gradient of their bags through products."""
+    primitive, first = eqn.primitive, inputs[0] if inputs else None
+    if primitive not in (lax.mul_p, lax.broadcast_in_dim_p, lax.convert_element_type_p) or not (
+        first and _is_large(value)
+    ):
         return None
-    if eqn.primitive is lax.broadcast_in_dim_p:
-        return _broadcast(eqn, inputs[0].value, value)
+    if primitive is lax.broadcast_in_dim_p:
+        return _broadcast(eqn, first.value, value)
+    if primitive is lax.convert_element_type_p:
+        return _cast(first, value)
     left, right = (_factors(item, value) for item in inputs)
-    if left and right and eqn.primitive is lax.mul_p:
+    if left and right:
         return Noted(value, Spread(left + right))
-    for index, factors in enumerate((right, left)):
-        rows, note = inputs[index]
-        if isinstance(note, Gathered) and factors and (rows.shape, rows.dtype) == (value.shape, value.dtype):
-            return Noted(value, note._replace(read=functools.partial(_combined, eqn, index, note, factors)))
+    for (rows, note), factors in zip(inputs, (right, left)):
+        if isinstance(note, Gathered) and factors and rows.shape == value.shape and _per_id(factors, note.ids):
+            weights = _product(factors, note.ids, value)
+            return Noted(value, note._replace(weights=weights if note.weights is None else note.weights * weights))
     return None
+
+
+def _cast(operand: Noted, value: jax.Array) -> Noted | None:
+    note = operand.note
+    if isinstance(note, Spread) and len(note.factors) == 1:
+        return Noted(value, Spread((note.factors[0].astype(value.dtype),)))
+    return Noted(value, note) if isinstance(note, Gathered) and value.dtype == wide_dtype(operand.value.dtype) else None
 
 
 def _broadcast(eqn: JaxprEqn, operand: jax.Array, value: jax.Array) -> Noted | None:
     sizes = dict(zip(eqn.params["broadcast_dimensions"], np.shape(operand)))
-    if value.ndim < 3 or list(sizes) != sorted(sizes):
+    if value.ndim < 2 or list(sizes) != sorted(sizes):
         return None
     factor = jnp.asarray(operand, value.dtype).reshape([sizes.get(axis, 1) for axis in range(value.ndim)])
     return Noted(value, Spread((factor,)))
@@ -70,26 +106,14 @@ def _factors(item: Noted, result: jax.Array) -> tuple[jax.Array, ...]:
     return (jnp.array(item.value, result.dtype, copy=False, ndmin=result.ndim),)
 
 
-def _combined(eqn: JaxprEqn, index: int, rows: Gathered, factors: tuple[jax.Array, ...], cut: Cut) -> jax.Array:
-    operands = [functools.reduce(jnp.multiply, map(cut, factors))]
-    operands.insert(index, rows.read(cut))
-    return compat.bind(eqn, *operands)[0]
+def _per_id(factors: Sequence[jax.Array], ids: jax.Array) -> bool:
+    return all(math.prod(factor.shape[ids.ndim :]) == 1 for factor in factors)
 
 
-def written_once(item: Noted) -> Noted:
-    """For a value with several uses: if it is rows looked up, write them out in one pass, arithmetic included.
-
-    XLA would write out the bare rows, and then repeat the arithmetic for each use.
-    """
-    value, note = item
-    if not isinstance(note, Gathered):
-        return item
-
-    def rows() -> jax.Array:
-        rows = note.read(lambda whole: whole)
-        return as_vectors(rows) if is_copied_slowly(rows.shape[note.id_axes :]) else rows
-
-    return Noted(apart(rows, lambda: value))
+def _product(factors: Sequence[jax.Array], ids: jax.Array, rows: jax.Array) -> jax.Array:
+    """One weight for each id."""
+    ones = jnp.ones(ids.shape + (1,) * (rows.ndim - ids.ndim), rows.dtype)
+    return functools.reduce(jnp.multiply, factors, ones).reshape(ids.shape)
 
 
 def as_it_is(item: Noted) -> Noted:
@@ -97,20 +121,21 @@ def as_it_is(item: Noted) -> Noted:
     return Noted(item.value) if isinstance(item.note, Gathered | Spread) else item
 
 
-def pool(eqn: JaxprEqn, note: Gathered, rows: jax.Array, value: jax.Array) -> Noted | None:
-    """Add up a bag as its rows are read. XLA would write all the rows out first, at four times the cost."""
-    axis, *others = eqn.params["axes"] or (note.id_axes,)
-    if others or axis >= note.id_axes or rows.shape[axis] > _LONGEST_UNROLLED_BAG:
+def pool(eqn: JaxprEqn, note: Gathered, value: jax.Array) -> Noted | None:
+    """Add up a bag as its rows are read, so that they are never written out."""
+    axis, *others = eqn.params["axes"] or (note.ids.ndim,)
+    if others or axis >= note.ids.ndim or note.ids.shape[axis] > _LONGEST_BAG or not note.table.pool:
         return None
 
-    def position(i: int) -> jax.Array:
-        return note.read(lambda whole: lax.index_in_dim(whole, min(i, whole.shape[axis] - 1), axis))
+    def by_bag(array: jax.Array) -> jax.Array:
+        return jnp.moveaxis(array, axis, -1).reshape(-1, array.shape[axis])
 
-    def total() -> jax.Array:
-        return functools.reduce(jnp.add, map(position, range(rows.shape[axis]))).squeeze(axis)
-
-    # Were it fused, the reads would be repeated in every use of the sum, and for each id in the backward pass.
-    return Noted(apart(total, lambda: value), Cause(eqn))
+    ids, weights = by_bag(note.ids), None if note.weights is None else by_bag(note.weights)
+    sums = note.table.pool(ids, weights)
+    if note.fill:
+        filled = jnp.where(ids < 0, note.fill * (1 if weights is None else weights), 0)
+        sums += along_rows(filled.sum(1, sums.dtype), sums.ndim)
+    return Noted(sums.reshape(value.shape).astype(value.dtype), Cause(eqn))
 
 
 def as_terms(ids: jax.Array, updates: Noted) -> Terms | None:
@@ -120,16 +145,8 @@ def as_terms(ids: jax.Array, updates: Noted) -> Terms | None:
     axis, (*bags, length), row = ids.ndim - 1, ids.shape, updates.value.shape[ids.ndim :]
     shared = [factor for factor in updates.note.factors if factor.shape[axis] == 1]
     weights = [factor for factor in updates.note.factors if factor.shape[axis] > 1]
-    if length < 2 or updates.value.size < length * _FEWEST_AT_ONCE:
+    if length < 2 or not _per_id(weights, ids):
         return None
-    if any(math.prod(factor.shape[ids.ndim :]) > 1 for factor in weights):
-        return None
-
-    def product(factors: list[jax.Array], shape: tuple[int, ...]) -> jax.Array:
-        return functools.reduce(jnp.multiply, factors, jnp.ones(shape, updates.value.dtype))
-
-    return Terms(
-        ids.reshape(-1, length),
-        product(shared, (*bags, 1, *row)).reshape(-1, *row),
-        product(weights, ids.shape + (1,) * len(row)).reshape(-1, length) if weights else None,
-    )
+    values = functools.reduce(jnp.multiply, shared, jnp.ones((*bags, 1, *row), updates.value.dtype))
+    per_id = _product(weights, ids, updates.value).reshape(-1, length) if weights else None
+    return Terms(ids.reshape(-1, length), values.reshape(-1, *row), per_id)

@@ -12,7 +12,7 @@ from jax.sharding import AbstractMesh
 
 from fnopt import compat
 from fnopt.engine.indexing import in_range
-from fnopt.engine.mesh import mesh_of, replicate, retype, take_rows, typed_like
+from fnopt.engine.mesh import mesh_of, replicate, retype, typed_like
 from fnopt.params.paths import is_trainable
 from fnopt.sparse import pooling
 from fnopt.sparse.arithmetic import psum
@@ -60,7 +60,7 @@ def _row_by_row(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted |
             if before and after and before != after:
                 return Noted(value, _on_other_axes(note, before, after))
             if isinstance(note, Table):
-                return Noted(value, note._replace(read=_then(note.read, _annotation(eqn))))
+                return Noted(value, note._replace(read=_then(note.read, _annotation(eqn)), pool=None))
             return Noted(value, _map_parts(note, replicate))
         function = _row_function(eqn, inputs, index, linear=isinstance(note, Sparse))
         if function and isinstance(note, Table):
@@ -152,8 +152,8 @@ def _gather(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted | Non
         return None
     if 0 not in axes.start_index_map or params["slice_sizes"][0] != 1:
         return None
-    if note.stored:
-        return pooling.gathered(eqn, table, indices, value)
+    if (rows := pooling.gathered(eqn, note, table, indices, value)) or note.stored:
+        return rows
     indices, column = replicate(jnp.asarray(indices)), axes.start_index_map.index(0)
     ids = _row_ids(indices, column, len(table), clamp=params["mode"] in (Mode.CLIP, Mode.PROMISE_IN_BOUNDS))
     local = _into_block(indices, column, in_range(ids, len(table)))
@@ -253,17 +253,13 @@ def _multiply(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted | N
 def _reduce_sum(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted | None:
     note, axes = inputs[0].note, tuple(eqn.params["axes"])
     if isinstance(note, Gathered):
-        return pooling.pool(eqn, note, inputs[0].value, value)
+        return pooling.pool(eqn, note, value)
     if not isinstance(note, Sparse) or not note.parts or note.carry:
         return None
     if 0 not in axes:
         return Noted(value, _map_parts(note, lambda rows: rows.sum(axes)))
     total = sum((real_values(part).sum(axes) for part in note.parts[1:]), real_values(note.parts[0]).sum(axes))
     return Noted(typed_like(total, value), Cause(eqn))
-
-
-def stored_table(array: jax.Array) -> Noted:
-    return Noted(array, Table(lambda ids: take_rows(array, ids), stored=True))
 
 
 _RULES: dict[Any, Callable[[JaxprEqn, list[Noted], jax.Array], Noted | None]] = {

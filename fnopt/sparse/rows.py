@@ -12,10 +12,10 @@ from jax.extend.random import define_prng_impl
 from jax.tree_util import GetAttrKey
 from jax.typing import ArrayLike
 
-from fnopt.engine.distinct import by_sorting
+from fnopt.engine.distinct import distinct
 from fnopt.engine.indexing import along_rows, in_range, sum_by
 from fnopt.engine.mesh import replicate
-from fnopt.engine.terms import Terms
+from fnopt.engine.program import Terms
 from fnopt.params.paths import SparseArray, is_array, is_trainable, wide_dtype
 
 
@@ -161,10 +161,6 @@ def with_terms(rows: Rows, terms: Iterable[Terms]) -> Rows:
     return noted
 
 
-def has_bags(rows: Rows) -> bool:
-    return bool(rows._terms)
-
-
 def terms_of(rows: Rows) -> tuple[Terms, ...]:
     """The gradient as terms whose ids, flattened in turn, are `rows.ids`."""
     return rows._terms or (Terms(rows.ids[:, None], rows.values),)
@@ -187,6 +183,6 @@ def _to_dense(rows: Rows) -> jax.Array:
 def _coalesce(rows: Rows, dtype: np.dtype) -> Rows:
     if rows._ids.ndim > 1:
         return jax.vmap(lambda one: _coalesce(one, dtype))(rows)
-    found = by_sorting(replicate(rows.ids), rows.num_rows)
-    summed = sum_by(found.place, replicate(rows.values).astype(wide_dtype(dtype)), len(found.ids))
-    return Rows(found.ids, summed.astype(dtype), rows.num_rows)
+    ids, places = distinct(replicate(rows.ids), rows.num_rows)
+    summed = sum_by(places, replicate(rows.values).astype(wide_dtype(dtype)), len(ids))
+    return Rows(ids, summed.astype(dtype), rows.num_rows)

@@ -74,7 +74,15 @@ def test_a_state_from_elsewhere(make, error, message):
         (chain(adam(0.1), fnopt.clip_by_value(1.0)), "'clip_by_value' after 'adam'"),
         (chain(fnopt.weight_decay(0.1), adam(0.1)), "'adam' after 'weight_decay'"),
         (chain(adam(0.1), fnopt.average(0.9), fnopt.average(0.5)), "pass name="),
-        (chain(fnopt.from_optax(optax.clip(1.0), True), fnopt.clip_by_value(1.0), adam(0.1)), "after the row-wise"),
+        (
+            chain(
+                fnopt.from_optax(optax.clip(1.0), True),
+                fnopt.clip_by_value(1.0),
+                fnopt.clip_by_global_norm(1.0),
+                adam(0.1),
+            ),
+            "after the row-wise",
+        ),
         (fnopt.freeze(sgd(0.1), "*table", rows=[True]), "mask of 1 rows, but 'embed/table'"),
     ],
 )

@@ -10,7 +10,7 @@ from fnopt import Rows
 from tests.optim.helpers import assert_close, assert_same_bits, run, stacked_rows
 
 ABSENT = -1
-# With one or two ids, the first table is stepped whole under a mask and the second by its rows.
+# With one or two ids, the XLA backend steps the first table whole under a mask, and the second by its rows.
 both_sizes = pytest.mark.parametrize("rows", [2, 40])
 
 
@@ -155,14 +155,7 @@ def test_the_state_does_not_grow_and_the_step_compiles_once():
     assert jax.tree.map(jax.typeof, state) == types
 
 
-def test_a_small_table_is_stepped_without_copying_its_slots():
-    opt, table = fnopt.skip_nonfinite(fnopt.adam(0.1)), jnp.zeros((500, 8))
-    step = fnopt.train_step(lambda w, ids: jnp.sin(w[ids]).sum(), opt)
-    text = step.lower(table, opt.init(table), jnp.arange(400)).compile().as_text()
-    assert "f32[500,8]{1,0} fusion(" in text and "f32[500,8]{1,0} copy(" not in text
-
-
-def test_the_loop_over_chunks_passes_the_check_for_leaked_tracers():
+def test_a_step_passes_the_check_for_leaked_tracers():
     opt, table, ids = fnopt.adagrad(1.0, 0.0), np.zeros((4000, 64), "f"), np.arange(600) * 3
     with jax.check_tracer_leaks(True):
         found = fnopt.train_step(lambda w, ids: w[ids].sum(), opt)(table, opt.init(table), ids)[0]

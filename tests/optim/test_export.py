@@ -1,9 +1,8 @@
 """Training steps lowered for accelerators, which need none to be present."""
 
-import warnings
-
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 
@@ -30,22 +29,23 @@ def test_every_rule_lowers_for_tpu_and_cuda():
     assert module.mlir_module().count("stablehlo.while") == 1  # Muon's iteration.
 
 
-@pytest.mark.parametrize("name", ["adam", "exact"])
-def test_the_loop_over_chunks_is_for_the_cpu_alone(name):
-    table = jax.ShapeDtypeStruct((100_000, 64), jnp.float32)
-    with warnings.catch_warnings(action="error"):
-        text = {p: exported(RULES[name], table, [p]).mlir_module() for p in ("cpu", "cuda")}
-    assert "stablehlo.while" in text["cpu"] and "tensor<256x64xf32>" in text["cpu"]
-    assert "stablehlo.while" not in text["cuda"] and "tensor<256x64xf32>" not in text["cuda"]
-    assert "stablehlo.sort" in text["cuda"] and "stablehlo.sort" not in text["cpu"]
+@pytest.mark.parametrize("name", ["sgd", "adam", "exact"])
+def test_a_step_exported_for_the_cpu_holds_no_kernel_and_gives_the_native_numbers(name):
+    opt, rng = RULES[name], np.random.default_rng(0)
+    table, ids = rng.normal(size=(3000, 24)).astype("f"), rng.integers(3000, size=(128, 4), dtype=np.int32)
+    step = fnopt.train_step(lambda w, ids: jnp.sum(w[ids].sum(1) ** 2), opt, donate=False)
+    leaves, structure = jax.tree.flatten(opt.init(table))
+    flat = jax.jit(lambda table, leaves: step(table, structure.unflatten(leaves), ids)[0])
+    module = jax.export.deserialize(jax.export.export(flat)(table, leaves).serialize())
+    assert "@fnopt_" in flat.lower(table, leaves).as_text() and "@fnopt_" not in module.mlir_module()
+    np.testing.assert_allclose(module.call(table, leaves), flat(table, leaves), atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["sgd", "adam"])
-def test_accelerators_get_one_gather_and_one_scatter_for_a_bag(name):
+def test_accelerators_get_no_loop_and_sort_only_to_merge(name):
     opt, table = RULES[name], jax.ShapeDtypeStruct((100_000, 64), jnp.float32)
     step = fnopt.train_step(lambda w, ids: jnp.mean(w[ids].sum(1) ** 2), opt)
     arguments = (table, jax.eval_shape(opt.init, table), jax.ShapeDtypeStruct((512, 20), jnp.int32))
-    text = {p: jax.export.export(jax.jit(step), platforms=[p])(*arguments).mlir_module() for p in ("cpu", "cuda")}
-    one_position = "tensor<512x1x64xf32> loc"
-    assert text["cpu"].count(one_position) >= 20 > text["cuda"].count(one_position)
-    assert "stablehlo.while" not in text["cuda"] and "inlineable" not in text["cuda"]
+    text = jax.export.export(jax.jit(step), platforms=["cuda"])(*arguments).mlir_module()
+    assert "stablehlo.while" not in text and "inlineable" not in text
+    assert text.count("stablehlo.sort") == (name == "adam")

@@ -137,7 +137,6 @@ def test_one_trace(program):
     assert program.traces == 1
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="On CPU, JAX 0.10 converts all of a bfloat16 table")
 def test_a_step_never_copies_the_table(program):
     compiled = program.step.lower(program.params, program.state, program.batches[0]).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < program.params["bigrams"].nbytes / 4

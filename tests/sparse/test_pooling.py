@@ -1,7 +1,5 @@
 """Large lookups and bags, whose rows and gradients are not written out more often than they must be."""
 
-import re
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -36,14 +34,15 @@ def loss_of(*pools):
 
 
 @pytest.mark.parametrize("pool", POOLS.values(), ids=POOLS)
-def test_a_pooled_loss_equals_jax_and_reads_one_id_of_each_bag_at_a_time(pool):
+def test_a_pooled_loss_equals_jax_and_never_writes_the_rows_out(pool):
     loss = loss_of(pool)
     value, grad = fnopt.value_and_grad(loss)(TABLE, IDS)
     expected = jax.jit(jax.value_and_grad(loss))(TABLE, IDS)
     assert_close((value, grad.to_dense()), expected, 1e-4)
     if pool is not POOLS["arithmetic"]:  # Its gradient needs the rows.
-        compiled = jax.jit(fnopt.value_and_grad(loss)).lower(TABLE, IDS).compile().as_text()
-        assert set(re.findall(r"= f32\[(\d+),\S* gather\(", compiled)) == {str(BAGS)}
+        opt = fnopt.adagrad(0.1)
+        compiled = fnopt.train_step(loss, opt).lower(TABLE, opt.init(TABLE), IDS).compile()
+        assert compiled.memory_analysis().temp_size_in_bytes < 0.8 * IDS.size * WIDTH * 4
 
 
 @pytest.mark.parametrize("pools", [POOLS, OTHERS], ids=["pools", "others"])
@@ -67,9 +66,8 @@ def test_the_gradient_of_a_bag_is_not_written_out_for_each_id(opt):
     table, ids = jax.ShapeDtypeStruct((10**6, WIDTH), jnp.float32), jax.ShapeDtypeStruct((1024, 32), jnp.int32)
     step = fnopt.train_step(lambda w, ids: jnp.sin(fnopt.bag(w, ids, ids / 9, combine="mean")).sum(), opt)
     state = jax.eval_shape(opt.init, table)
-    sums = len(jax.tree.leaves(state.slots))  # Any rule but plain SGD needs the sum for each distinct id.
     temporary = step.lower(table, state, ids).compile().memory_analysis().temp_size_in_bytes
-    assert temporary < (sums + 0.3) * ids.size * WIDTH * 4
+    assert temporary < 0.3 * ids.size * WIDTH * 4
 
 
 def test_a_guard_sees_a_bad_weight_or_bag_but_not_one_that_is_all_filler():

@@ -1,0 +1,179 @@
+"""Machine code that runs a row program on a block of rows.
+
+A value with one number for each row is one vector for the whole block, so a table of width 1 is vectorized too. Wide
+values are computed a vector at a time, in a loop over each row's columns. A reduction over the row ends that loop, and
+the next one computes again what it needs. Only the last loop writes.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from fnopt.engine.native.builder import BF16, F16, F32, I64, Builder, Pointer, Value, Variable
+from fnopt.engine.native.elementwise import OPERATIONS, REDUCTIONS
+from fnopt.engine.native.runtime import Buffer
+from fnopt.engine.native.translate import Code, Instruction
+
+LANES = 16
+"""A cache line of float32. LLVM splits it into the host's registers, so sums have the same order on every host."""
+LOOKAHEAD = 48
+"""How many ids may be read past the last one of a block, to prefetch their rows."""
+
+_BLOCK_ENTRIES = 4096
+_ENTRIES_AHEAD = 512  # How much of each table is being fetched while a row is worked on.
+
+
+def block_rows(width: int) -> int:
+    return max(1, min(16, 2 ** (_BLOCK_ENTRIES // width).bit_length() // 2))
+
+
+class Source(NamedTuple):
+    """Where an input of the program lies: in a table by id, or else in a buffer by its place in the block."""
+
+    data: Pointer
+    by_id: bool
+
+
+Sink = Callable[[Value, Value, Value], None]
+"""Writes `(place in the block, column, value)`."""
+
+
+class Block:
+    """Emits the program for `size` rows with the given `ids`, which must all be valid, those in the lookahead too."""
+
+    def __init__(
+        self, code: Code, sources: Sequence[Source], operands: Sequence[Buffer], ids: Pointer, size: Value
+    ) -> None:
+        self._code, self._sources, self._operands, self._ids, self._size = code, sources, operands, ids, size
+        self._builder: Builder = ids.builder
+        self._rows = block_rows(code.width)
+        self._vectors: dict[int, Value] = {}  # The values that are not wide, for the whole block.
+        self._spilled: dict[int, Pointer] = {}
+        self._prefetched: set[int] = set()
+        self._depths: list[int] = []  # How many loops over the columns must end before each value is known.
+        for instruction in code.instructions:
+            depth = max((self._depths[argument] for argument in instruction.arguments), default=0)
+            self._depths.append(depth + (instruction.operation in REDUCTIONS))
+
+    def run(self, sinks: Sequence[tuple[int, Sink]], totals: Sequence[int] = ()) -> list[Value]:
+        """Write each value to its sink, and return the `totals` with zeros in the lanes that hold no row."""
+        instructions, builder = self._code.instructions, self._builder
+        wide = [(position, sink) for position, sink in sinks if instructions[position].wide]
+        narrow = [(position, sink) for position, sink in sinks if not instructions[position].wide]
+        needed = self._needed([*(position for position, _ in sinks), *totals], stop=lambda position: False)
+        reductions = [position for position in needed if instructions[position].operation in REDUCTIONS]
+        loops = max([0, *(self._depths[p] for p in reductions), *(self._depths[p] + 1 for p, _ in wide)])
+        for loop in range(1, loops + 1):
+            self._loop([p for p in reductions if self._depths[p] == loop], wide if loop == loops else [])
+
+        is_row = builder.constant(range(self._rows), I64, self._rows) < self._size
+        results = [is_row.where(self._vector(position), 0) for position in totals]
+        buffers = [self._spill(position) for position, _ in narrow]
+        with builder.for_(0, self._size) as row:
+            for buffer, (_, sink) in zip(buffers, narrow):
+                sink(row, builder.constant(0), buffer[row])
+        return results
+
+    def _needed(self, roots: Iterable[int], stop: Callable[[int], bool]) -> list[int]:
+        """The roots and all that they depend on, in order, without going past a value for which `stop` holds."""
+        found = set(roots)
+        for position in range(max(found, default=-1), -1, -1):
+            if position in found and not stop(position):
+                found.update(self._code.instructions[position].arguments)
+        return sorted(found)
+
+    def _vector(self, root: int) -> Value:
+        for position in self._needed([root], stop=self._vectors.__contains__):
+            if position not in self._vectors:
+                self._vectors[position] = self._for_block(self._code.instructions[position])
+        return self._vectors[root]
+
+    def _for_block(self, instruction: Instruction) -> Value:
+        """A value that is not wide. It stays a scalar if all rows share it."""
+        operation, arguments, dtype, _, parameter = instruction
+        if operation == "constant":
+            return self._builder.constant(parameter[0], dtype)
+        if operation == "scalar":
+            return self._operands[parameter[0]].data(dtype)[parameter[1]]
+        if operation == "input":
+            data, by_id = self._sources[parameter]
+            return self._gather(data, self._ids, prefetch=True) if by_id else data.load(self._rows)
+        if operation == "take":
+            operand, indices = self._operands[parameter], self._builder.stack(I64, self._rows)
+            index = self._vectors[arguments[0]].astype(I64).splat(self._rows)
+            indices.store(index.maximum(0).minimum(operand.length() - 1))
+            return self._gather(operand.data(dtype), indices, prefetch=False)
+        return _compute(instruction, self._vectors, self._rows)
+
+    def _gather(self, data: Pointer, indices: Pointer, prefetch: bool) -> Value:
+        buffer = self._builder.stack(data.dtype, self._rows)
+        with self._builder.for_(0, self._rows) as row:
+            buffer[row] = data[indices[row]]
+            if prefetch:
+                (data + indices[row + (LOOKAHEAD - self._rows)]).prefetch()
+        return buffer.load(self._rows)
+
+    def _spill(self, position: int) -> Pointer:
+        if position not in self._spilled:
+            value = self._vector(position)
+            self._spilled[position] = self._builder.stack(value.dtype, self._rows)
+            self._spilled[position].store(value.splat(self._rows))
+        return self._spilled[position]
+
+    def _loop(self, reductions: list[int], sinks: list[tuple[int, Sink]]) -> None:
+        """One pass over the columns of every row."""
+        instructions, builder, width = self._code.instructions, self._builder, self._code.width
+        roots = [*(instructions[p].arguments[0] for p in reductions), *(position for position, _ in sinks)]
+        needed = self._needed(roots, stop=lambda position: not instructions[position].wide)
+        narrow = {p: self._vector(p) for p in needed if not instructions[p].wide}
+        spilled = {position: self._spill(position) for position, value in narrow.items() if value.lanes}
+        sources = {
+            p: self._sources[instructions[p].parameter] for p in needed if p < self._code.inputs and p not in narrow
+        }
+        cold = [source.data for p, source in sources.items() if source.by_id and p not in self._prefetched]
+        self._prefetched.update(sources)
+        columns = {
+            p: self._operands[instructions[p].parameter].data(instructions[p].dtype)
+            for p in needed
+            if instructions[p].operation == "columns"
+        }
+        results = {position: builder.stack(instructions[position].dtype, self._rows) for position in reductions}
+        for buffer in results.values():
+            buffer.store(builder.constant(0, buffer.dtype, self._rows))
+        lanes, ahead = min(LANES, 1 << (width - 1).bit_length()), max(1, min(16, _ENTRIES_AHEAD // width))
+
+        with builder.for_(0, self._size) as row:
+            own, next_ = (self._ids[row + offset].astype(I64) * width for offset in (0, ahead))
+            known = narrow | {position: buffer[row] for position, buffer in spilled.items()}
+            arrays = columns | {p: data + (own if by_id else row * width) for p, (data, by_id) in sources.items()}
+            rules = {position: REDUCTIONS[instructions[position].operation] for position in reductions}
+            starts = {position: start(instructions[position].dtype) for position, (_, start) in rules.items()}
+            partial = {p: Variable(builder.constant(starts[p], instructions[p].dtype, lanes)) for p in reductions}
+
+            def vector(column: Value, count: int) -> None:
+                for table in cold:
+                    (table + (next_ + column)).prefetch()
+                values = known | {position: (array + column).load(count) for position, array in arrays.items()}
+                for position in needed:
+                    if position not in values:
+                        values[position] = _compute(instructions[position], values, count)
+                for position, total in partial.items():
+                    value = values[instructions[position].arguments[0]].pad(lanes, starts[position])
+                    total.value = rules[position][0](total.value, value)
+                for position, sink in sinks:
+                    sink(row, column, values[position])
+
+            builder.across(width, LANES, vector)
+            for table in cold * bool(width % LANES):  # Such a row may end on one more cache line.
+                (table + (next_ + (width - 1))).prefetch()
+            for position, total in partial.items():
+                results[position][row] = total.value.reduce(rules[position][0])
+        self._vectors |= {position: buffer.load(self._rows) for position, buffer in results.items()}
+
+
+def _compute(instruction: Instruction, values: Mapping[int, Value], lanes: int) -> Value:
+    """Arithmetic on 16-bit floats is done in float32, and rounded."""
+    arguments = [values[position] for position in instruction.arguments]
+    arguments = [(x.astype(F32) if x.dtype in (F16, BF16) else x).splat(lanes) for x in arguments]
+    function = functools.partial(OPERATIONS[instruction.operation], *arguments)
+    return (function() if instruction.parameter is None else function(instruction.parameter)).astype(instruction.dtype)

@@ -1,0 +1,88 @@
+"""Row programs, and the gradients that they run on.
+
+A row program is a pure function on a block of rows that treats each row on its own. It holds all that a step does to
+a leaf, and knows nothing of how rows are found, merged or written. There are two kinds:
+
+    to read:  program(*stored) -> [row]
+    to step:  program(*stored, ids, grad, count) -> [*new_stored, *totals]
+
+`stored` has the rows of a table and of its slots. `grad` is the sum over the `count` times that the batch named the
+row. Each total is a number for each row, which the backend adds up. A reduction returns only totals.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.core
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Jaxpr
+
+from fnopt.engine.indexing import along_rows
+
+RowProgram = Callable[..., Sequence[jax.Array]]
+
+
+class UnsupportedError(Exception):
+    """A backend cannot take an operation. The message says why."""
+
+
+class TracedProgram(NamedTuple):
+    """A row program as traced on one row. The jaxpr takes `constants`, all that the program captured, first."""
+
+    jaxpr: Jaxpr
+    constants: Sequence[jax.Array]
+
+    def __call__(self, *blocks: jax.Array) -> list[jax.Array]:
+        def one(*rows: jax.Array) -> list[jax.Array]:
+            return [x[0] for x in jax.core.eval_jaxpr(self.jaxpr, (), *self.constants, *(row[None] for row in rows))]
+
+        return jax.vmap(one)(*blocks)
+
+
+class Terms(NamedTuple):
+    """`values[b] * weights[b, i]` is added to row `ids[b, i]`, so the gradient of a bag is kept once, not for each id.
+
+    Outside a bag, each value has one id.
+    """
+
+    ids: jax.Array
+    values: jax.Array
+    weights: jax.Array | None = None
+
+    def for_each_id(self) -> jax.Array:
+        values = jnp.broadcast_to(self.values[:, None], self.ids.shape + self.values.shape[1:])
+        values = values if self.weights is None else values * along_rows(self.weights, values.ndim)
+        return values.reshape(self.ids.size, *self.values.shape[1:])
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class RowGradient:
+    """The sum of some terms, in at least float32. Ids may repeat, and those out of range are filler.
+
+    `idle` names further rows to step, each at most once, with no gradient and a count of 0.
+    """
+
+    terms: tuple[Terms, ...]
+    idle: jax.Array | None
+    num_rows: int = dataclasses.field(metadata={"static": True})
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return self.terms[0].values.shape[1:]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.terms[0].values.dtype
+
+    def ids(self) -> jax.Array:
+        return jnp.concatenate([term.ids.reshape(-1) for term in self.terms])
+
+    def values(self) -> jax.Array:
+        return jnp.concatenate([term.for_each_id() for term in self.terms])
+
+    def all_ids(self) -> jax.Array:
+        return self.ids() if self.idle is None else jnp.concatenate([self.ids(), self.idle])

@@ -1,0 +1,83 @@
+"""The portable backend: a sort, a `segment_sum`, one gather and one scatter, in plain JAX."""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from fnopt.engine.distinct import distinct
+from fnopt.engine.fence import fenced
+from fnopt.engine.indexing import along_rows, at, in_range, sum_by
+from fnopt.engine.mesh import take_rows
+from fnopt.engine.program import RowGradient, RowProgram
+
+Tables = Sequence[jax.Array]
+
+
+def read(program: RowProgram, tables: Tables, ids: jax.Array, weights: jax.Array | None) -> list[jax.Array]:
+    """The program's row for each id, times its weight, and zeros for filler. A second axis of ids is summed over."""
+    flat = ids.reshape(-1)
+    (rows,) = program(*(take_rows(table, flat) for table in tables))
+    rows = rows if weights is None else rows * along_rows(weights.reshape(-1).astype(rows.dtype), rows.ndim)
+    rows = jnp.where(along_rows(in_range(flat, len(tables[0])), rows.ndim), rows, jnp.zeros((), rows.dtype))
+    return [rows if ids.ndim == 1 else rows.reshape(*ids.shape, *rows.shape[1:]).sum(1)]
+
+
+def reduce(program: RowProgram, tables: Tables, grad: RowGradient) -> list[jax.Array]:
+    """The program's totals over the gradient's distinct rows."""
+    _, active, results = _run(program, tables, grad)
+    return _totals(results, active)
+
+
+def update(program: RowProgram, tables: Tables, grad: RowGradient, should_step: jax.Array | None) -> list[jax.Array]:
+    """The tables with the gradient's rows replaced, and the totals. A false `should_step` selects no row."""
+
+    def compute() -> tuple[jax.Array, jax.Array, Sequence[jax.Array], list[jax.Array]]:
+        ids, active, results = _run(program, tables, grad)
+        active = active if should_step is None else active & should_step
+        return ids, active, results[: len(tables)], _totals(results[len(tables) :], active)
+
+    if _is_small(grad):
+        _, active, rows, totals = compute()
+        return [*(jnp.where(along_rows(active, old.ndim), new, old) for new, old in zip(rows, tables)), *totals]
+    ids, active, rows, totals = fenced(compute)
+    ids = jnp.where(active, ids, -1 - jnp.arange(len(ids), dtype=ids.dtype))  # Distinct filler keeps the promise.
+    return [*(at(table, ids, "set", new, unique=True) for new, table in zip(rows, tables)), *totals]
+
+
+def update_linear(
+    program: RowProgram, tables: Tables, grad: RowGradient, should_step: jax.Array | None
+) -> list[jax.Array]:
+    """As `update`, for a program that adds a multiple of the gradient to one table. Ids then need no merging."""
+    ids, values = grad.ids(), grad.values()
+    ids = ids if should_step is None else jnp.where(should_step, ids, -1)
+    active = in_range(ids, grad.num_rows)
+    values = jnp.where(along_rows(active, values.ndim), values, 0)
+    steps, *totals = program(jnp.zeros_like(values), ids, values, jnp.ones_like(ids))
+    return [at(tables[0], ids, "add", steps), *_totals(totals, active)]
+
+
+def _is_small(grad: RowGradient) -> bool:
+    """Whether a pass over the whole table is quicker. Merging an id costs about as much as stepping 16 entries."""
+    ids = sum(term.ids.size for term in grad.terms) + (0 if grad.idle is None else len(grad.idle))
+    width = math.prod(grad.row_shape)
+    return grad.num_rows * width <= ids * (width + 16)
+
+
+def _run(program: RowProgram, tables: Tables, grad: RowGradient) -> tuple[jax.Array, jax.Array, Sequence[jax.Array]]:
+    """Run the program on a block that holds each row once: its ids, which of them are meant, and the results."""
+    values = grad.values()
+    if _is_small(grad):
+        ids, places, rows = jnp.arange(grad.num_rows, dtype=jnp.int32), grad.all_ids(), tables
+    else:
+        ids, places = distinct(grad.all_ids(), grad.num_rows)
+        rows = [take_rows(table, ids) for table in tables]
+    named = places[: len(values)]
+    count = sum_by(named, jnp.ones_like(named), len(ids))
+    active = count > 0 if grad.idle is None else at(count > 0, places[len(values) :], "set", True)
+    return ids, active, program(*rows, ids, sum_by(named, values, len(ids)), count)
+
+
+def _totals(results: Sequence[jax.Array], active: jax.Array) -> list[jax.Array]:
+    return [jnp.where(active, result, 0).sum(dtype=result.dtype) for result in results]

@@ -1,0 +1,230 @@
+"""What a step does to one leaf. `step_rows` is its row program, and also steps a whole array."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from fnopt.engine import backend
+from fnopt.engine.indexing import along_rows
+from fnopt.engine.program import RowGradient
+from fnopt.optim import ledger as ledgers
+from fnopt.optim.gradients import DenseGradient, LeafGradient
+from fnopt.optim.plan import Leaf, Use
+from fnopt.optim.rounding import noise, round_stochastically
+from fnopt.optim.state import Block, LeafState
+from fnopt.params.paths import Arrays, is_trainable, wide_dtype
+
+T = TypeVar("T")
+Contexts = Mapping[str, Any]
+"""What each stage prepared for this step, by its label."""
+
+
+def upcast(block: Block) -> Block:
+    return jax.tree.map(lambda x: x.astype(wide_dtype(x.dtype)) if is_trainable(x) else x, block)
+
+
+def _downcast(block: Block, stored: Block, state: LeafState, step: jax.Array, ids: jax.Array | None) -> Block:
+    """Give a block the types of the `stored` one."""
+
+    def fit(new: jax.Array, old: jax.Array, seed: jax.Array | None) -> jax.Array:
+        if seed is None:
+            return new.astype(old.dtype)
+        return round_stochastically(new.astype(jnp.float32), noise(seed, step, ids, new.shape), old.dtype)
+
+    return jax.tree.map(lambda old, new, seed: fit(new, old, seed), stored, block, state.seeds)
+
+
+def catch_up(leaf: Leaf, block: Block, state: LeafState) -> Block:
+    """Apply the zero-gradient steps that these rows missed. Expects upcast rows."""
+    param, stamp = block.param, block.stamp
+    slots = {
+        use.label: use.stage.catch_up(param, block.slots[use.label], state.scalars[use.label]) for use in leaf.uses
+    }
+    if state.ledger is not None and stamp is not None:
+        param, slots = ledgers.catch_up(leaf, state.ledger, stamp, param, slots)
+        stamp = jnp.where(stamp == ledgers.RESTING, stamp, state.ledger["clock"])
+    return Block(param, slots, stamp)
+
+
+def choose(flags: jax.Array | None, new: T, old: T) -> T:
+    """`new` where the flag of the row, or the only flag, is set, else `old`. Without flags, `new`."""
+    if flags is None:
+        return new
+    return jax.tree.map(lambda a, b: a if a is b else jnp.where(along_rows(flags, b.ndim), a, b), new, old)
+
+
+def _prepare(
+    leaf: Leaf, uses: tuple[Use, ...], contexts: Contexts, state: LeafState
+) -> tuple[Contexts, dict[str, Arrays]]:
+    """Each stage's context for this leaf, and the leaf's new scalars."""
+    prepared = {
+        use.label: use.stage.prepare_leaf(leaf.path, contexts[use.label], state.scalars[use.label]) for use in uses
+    }
+    return {label: both[0] for label, both in prepared.items()}, {label: both[1] for label, both in prepared.items()}
+
+
+class _Rows(NamedTuple):
+    """Some rows with their gradient. For a whole array there are no `ids` and no `count`."""
+
+    stored: Block
+    ids: jax.Array | None
+    grad: jax.Array
+    count: jax.Array | None
+
+    def total(self, array: jax.Array) -> jax.Array:
+        """Sum over each row, for the backend to add up. A whole array is summed at once."""
+        return array.sum(tuple(range(self.ids is not None, array.ndim)), array.dtype)
+
+
+def step_rows(leaf: Leaf, contexts: Contexts, state: LeafState, step: jax.Array, rows: _Rows) -> Block:
+    """The stored rows after one step. Lazy stages leave alone those that the batch did not name."""
+    param, slots, stamp = catch_up(leaf, upcast(rows.stored), state)
+    grad, touched = rows.grad, rows.count > 0 if leaf.idles and rows.count is not None else None
+    for label, stage, exact in leaf.uses:
+        new_param, new_grad, new_slots = stage.apply(param, grad, slots[label], contexts[label])
+        if not exact:
+            new_param, new_slots = choose(touched, (new_param, new_slots), (param, slots[label]))
+            new_grad = new_grad if new_grad is None else choose(touched, new_grad, grad)
+        param, grad, slots[label] = new_param, new_grad, new_slots
+    if state.ledger is not None and stamp is not None:
+        stamp += 1
+    return _downcast(Block(param, slots, stamp), rows.stored, state, step, rows.ids)
+
+
+def _as_program(function: Callable[[_Rows], Any], stored: Block | None) -> Callable[..., list[jax.Array]]:
+    structure = jax.tree.structure(stored)
+    return lambda *arrays: jax.tree.leaves(function(_Rows(structure.unflatten(arrays[:-3]), *arrays[-3:])))
+
+
+def _reduce(
+    function: Callable[[_Rows], tuple[jax.Array, ...]], stored: Any, grad: LeafGradient
+) -> tuple[jax.Array, ...]:
+    match grad:
+        case DenseGradient(values):
+            return function(_Rows(stored, None, values, None))
+        case RowGradient():
+            return tuple(backend.reduce_rows(_as_program(function, stored), jax.tree.leaves(stored), grad))
+
+
+def reaching(leaf: Leaf, contexts: Contexts, state: LeafState, grad: jax.Array) -> jax.Array:
+    """A gradient after the stages that have been prepared so far. Those need no parameter and no slots."""
+    uses = tuple(use for use in leaf.uses if use.label in contexts)
+    contexts = _prepare(leaf, uses, contexts, state)[0]
+    for label, stage, _ in uses:
+        grad = stage.apply(grad, grad, {}, contexts[label])[1]
+    return grad
+
+
+def square_sum(leaf: Leaf, contexts: Contexts, state: LeafState, grad: LeafGradient) -> jax.Array:
+    """The squared norm of what `reaching` gives, with repeated ids summed first."""
+    return _reduce(lambda rows: (rows.total(jnp.square(reaching(leaf, contexts, state, rows.grad))),), None, grad)[0]
+
+
+def rehearse(
+    leaf: Leaf, contexts: Contexts, stored: Block, state: LeafState, grad: LeafGradient, step: jax.Array
+) -> jax.Array:
+    """Step without writing. The result is finite if the gradient's norm is, and no stored entry ceases to be."""
+    contexts = _prepare(leaf, leaf.uses, contexts, state)[0]
+    state = state._replace(ledger=None) if isinstance(grad, DenseGradient) else state
+
+    def check(rows: _Rows) -> tuple[jax.Array]:
+        pairs = zip(jax.tree.leaves(step_rows(leaf, contexts, state, step, rows)), jax.tree.leaves(rows.stored))
+        spoiled = [jnp.isfinite(old) & ~jnp.isfinite(new) for new, old in pairs if is_trainable(old)]
+        entries = jnp.square(rows.grad)
+        for flags in (flags for flags in spoiled if flags.shape == entries.shape):
+            entries = jnp.where(flags, jnp.nan, entries)
+        others = (
+            jnp.where(flags, jnp.nan, 0).astype(entries.dtype) for flags in spoiled if flags.shape != entries.shape
+        )
+        return (sum(map(rows.total, others), rows.total(entries)),)
+
+    return _reduce(check, stored, grad)[0]
+
+
+class Stepped(NamedTuple):
+    """A leaf after a step, with how many rows its gradient named and, if asked for, the gradient's squared norm."""
+
+    stored: Block
+    state: LeafState
+    rows: jax.Array
+    square_sum: jax.Array | None
+
+
+def step_leaf(
+    leaf: Leaf,
+    contexts: Contexts,
+    stored: Block,
+    state: LeafState,
+    grad: LeafGradient,
+    step: jax.Array,
+    should_step: jax.Array | None,
+) -> Stepped:
+    """If `should_step` is given, nothing changes unless it is true."""
+    contexts, scalars = _prepare(leaf, leaf.uses, contexts, state)
+    measured = leaf.is_watched and should_step is None
+
+    def squares(rows: _Rows) -> list[jax.Array]:
+        return [rows.total(jnp.square(rows.grad))] if measured else []
+
+    match grad:
+        case DenseGradient(values, count):  # Every row is written, so none falls behind and the clock stands still.
+            with backend.xla_because("its gradient is dense"):
+                stored, ledger = settle(leaf, stored, state, step, should_step)
+                rows = _Rows(stored, None, values, None)
+                new, totals = step_rows(leaf, contexts, state._replace(ledger=None), step, rows), squares(rows)
+                if leaf.frozen_rows is not None:
+                    new = choose(jnp.asarray(~leaf.frozen_rows), new, stored)
+                new, count = choose(should_step, (new, jnp.int32(count)), (stored, jnp.int32(0)))
+        case RowGradient():
+
+            def program(rows: _Rows) -> tuple[Any, ...]:
+                named = rows.count if leaf.is_linear else jnp.minimum(rows.count, 1)
+                return step_rows(leaf, contexts, state, step, rows), named, squares(rows)
+
+            tables, structure = jax.tree.flatten(stored)
+            results = backend.update_rows(_as_program(program, stored), tables, grad, should_step, leaf.is_linear)
+            new, (count, *totals) = structure.unflatten(results[: len(tables)]), results[len(tables) :]
+            ledger = state.ledger and choose(should_step, ledgers.advance(leaf, state.ledger, contexts), state.ledger)
+    state = state._replace(scalars=choose(should_step, scalars, state.scalars), ledger=ledger)
+    return Stepped(new, state, count, totals[0] if measured else None)
+
+
+def settle(
+    leaf: Leaf, stored: Block, state: LeafState, step: jax.Array, wanted: jax.Array | None = None
+) -> tuple[Block, Arrays | None]:
+    """Apply every pending idle step, and return the rows and the ledger. It costs nothing when none is pending."""
+    if state.ledger is None:
+        return stored, None
+
+    def all_rows(stored: Block) -> Block:
+        return _downcast(catch_up(leaf, upcast(stored), state), stored, state, ~step, None)
+
+    behind = ledgers.is_behind(state.ledger) & (True if wanted is None else wanted)
+    settled = jnp.where(behind, state.ledger["clock"], state.ledger["settled"])
+    return lax.cond(behind, all_rows, lambda stored: stored, stored), {**state.ledger, "settled": settled}
+
+
+def _current(leaf: Leaf, stored: Block, state: LeafState) -> jax.Array:
+    return catch_up(leaf, upcast(stored), state).param.astype(leaf.dtype)
+
+
+def current_rows(
+    leaf: Leaf, widen: bool, stored: Block, state: LeafState, ids: jax.Array, weights: jax.Array | None
+) -> jax.Array:
+    """`backend.read_rows` for a table whose stored rows are behind."""
+    tables, structure = jax.tree.flatten(stored)
+
+    def program(*rows: jax.Array) -> list[jax.Array]:
+        return [
+            _current(leaf, structure.unflatten(rows), state).astype(wide_dtype(leaf.dtype) if widen else leaf.dtype)
+        ]
+
+    return backend.read_rows(program, tables, ids, weights)
+
+
+def current_table(leaf: Leaf, stored: Block, state: LeafState) -> jax.Array:
+    behind = state.ledger is not None and ledgers.is_behind(state.ledger)
+    return lax.cond(behind, lambda: _current(leaf, stored, state), lambda: stored.param)
