@@ -15,7 +15,6 @@ import jax
 
 from benchmarks import peers, report
 from benchmarks.measure import Settings, judge, measure
-from benchmarks.problems import Table
 from benchmarks.worker import Worker
 from benchmarks.workloads import workloads
 
@@ -77,9 +76,7 @@ def machine():
 
 def run(chosen, settings, say):
     """Rows of results, and judged targets."""
-    # The first compilation in a process also loads the compiler, which is no peer's fault.
-    for peer in ("fnopt", "optax"):
-        peers.start(peers.Entry(peer, "sgd", Table(8, 1, 1)), jax.default_backend())
+    peers.warm_up()
     rows, targets = [], []
     for workload, comparisons in chosen.items():
         for comparison in comparisons:

@@ -13,6 +13,26 @@ def table(problem, params, ids):
     return jnp.mean(((rows.sum(1) if problem.bag else rows) - 1) ** 2)
 
 
+def triples(problem, params, ids):
+    head, relation, tail, wrong = (params["table"][own] for own in ids.reshape(4, -1))
+    distances = [((head + relation - end) ** 2).sum(-1) for end in (tail, wrong)]
+    return jax.nn.softplus(1 + distances[0] - distances[1]).mean()
+
+
+def negatives(problem, params, ids):
+    ids = ids.reshape(-1, 8)
+    scores = (params["table"][ids[:, :1]] * params["table"][ids[:, 1:]]).sum(-1)
+    return -jax.nn.log_softmax(scores)[:, 0].mean()
+
+
+def head(problem, params, ids):
+    return optax.softmax_cross_entropy_with_integer_labels(params["table"][ids] @ params["weight"], ids % 4).mean()
+
+
+def tables(problem, params, ids):
+    return jnp.mean((sum(params[path][own] for path, own in zip(problem.shapes(), ids)) - 1) ** 2)
+
+
 def dlrm(problem, params, ids, numbers, clicks):
     rows = jnp.stack([params[path][own] for path, own in zip(problem.sizes(), ids)], 1)
     logits = problem.logits(params, rows, numbers, jax.nn.relu, jnp.concatenate)

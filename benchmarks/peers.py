@@ -5,7 +5,7 @@ import os
 import time
 from dataclasses import dataclass
 
-from benchmarks.problems import Problem
+from benchmarks.problems import Problem, Table
 
 PEERS = {
     "fnopt": "jax_peers.Fnopt",
@@ -44,6 +44,12 @@ def start(entry, device):
         return peer(entry.problem, entry.rule, device)
     except ImportError as error:
         raise Absent(str(error)) from None
+
+
+def warm_up():
+    """The first compilation in a process also loads the compilers, which is no workload's fault."""
+    for peer in ("fnopt", "optax"):
+        start(Entry(peer, "sgd", Table(8, 1, 1)), None)
 
 
 class Run:

@@ -83,6 +83,43 @@ class Table(Problem):
 
 
 @dataclass(frozen=True)
+class Scored(Table):
+    """Another loss on one table: `triples` (TransE), `negatives` (a softmax over dot products) or `head`."""
+
+    kind: str = "triples"
+
+    def __str__(self):
+        return f"{self.rows:,} x {self.width}, {self.ids:,} {self.distribution} ids, {self.kind}"
+
+    def shapes(self):
+        return super().shapes() | ({"weight": (self.width, 4)} if self.kind == "head" else {})
+
+
+@dataclass(frozen=True)
+class Tables(Problem):
+    """Many tables of one shape, whose rows are added up. It is there for its compile time."""
+
+    tables: int = 260
+    rows: int = 10_000
+    width: int = 16
+    examples: int = 256
+
+    kind = "tables"
+
+    def __str__(self):
+        return f"{self.tables} tables of {self.rows:,} x {self.width}, batch {self.examples:,}"
+
+    def shapes(self):
+        return {f"table{i:03}": (self.rows, self.width) for i in range(self.tables)}
+
+    def batch(self, step):
+        return (draw_ids(np.random.default_rng(step), "zipf", self.rows, (self.tables, self.examples)),)
+
+    def looked_up(self, batch):
+        return dict(zip(self.shapes(), batch[0]))
+
+
+@dataclass(frozen=True)
 class Dlrm(Problem):
     """One id from each table and an MLP of 13 numbers, their pairwise products, and an MLP of those."""
 

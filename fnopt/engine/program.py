@@ -11,6 +11,7 @@ row. Each total is a number for each row, which the backend adds up. A reduction
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -73,6 +74,15 @@ class RowGradient:
     @property
     def row_shape(self) -> tuple[int, ...]:
         return self.terms[0].values.shape[1:]
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.row_shape)
+
+    @property
+    def size(self) -> int:
+        """How many ids there are, the idle ones included."""
+        return sum(term.ids.size for term in self.terms) + (0 if self.idle is None else len(self.idle))
 
     @property
     def dtype(self) -> np.dtype:

@@ -1,6 +1,5 @@
 """The portable backend: a sort, a `segment_sum`, one gather and one scatter, in plain JAX."""
 
-import math
 from collections.abc import Sequence
 
 import jax
@@ -60,9 +59,7 @@ def update_linear(
 
 def _is_small(grad: RowGradient) -> bool:
     """Whether a pass over the whole table is quicker. Merging an id costs about as much as stepping 16 entries."""
-    ids = sum(term.ids.size for term in grad.terms) + (0 if grad.idle is None else len(grad.idle))
-    width = math.prod(grad.row_shape)
-    return grad.num_rows * width <= ids * (width + 16)
+    return grad.num_rows * grad.width <= grad.size * (grad.width + 16)
 
 
 def _run(program: RowProgram, tables: Tables, grad: RowGradient) -> tuple[jax.Array, jax.Array, Sequence[jax.Array]]:

@@ -55,7 +55,7 @@ class Gathered(NamedTuple):
 
 
 class Spread(NamedTuple):
-    """The value is the product of smaller `factors`, broadcast. Each has as many axes as the value."""
+    """The value is the product of `factors`, broadcast. Each has as many axes as the value."""
 
     factors: tuple[jax.Array, ...]
 

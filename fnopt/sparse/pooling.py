@@ -19,6 +19,8 @@ from fnopt.sparse.notes import Cause, Gathered, Noted, Spread, Table
 from fnopt.sparse.rows import as_ids
 
 _FEWEST_ENTRIES = 2**12  # A smaller lookup is left as it was written: a kernel would gain nothing.
+_NARROWEST = 8  # So is one of narrower rows, unless they are pooled: XLA can fuse it into its use.
+_MOST_FACTORS = 8
 _LONGEST_BAG = 1024  # One thread adds up a bag, one row after another.
 
 
@@ -55,6 +57,8 @@ def gathered(eqn: JaxprEqn, note: Table, table: jax.Array, indices: jax.Array, v
         ids = jnp.where(in_range(ids, len(table)), ids, -1)
     else:
         ids = lax.clamp(np.int32(0), ids, np.int32(len(table) - 1))
+    if note.stored and math.prod(row) < _NARROWEST:
+        return Noted(value, Gathered(note, ids, fill) if note.pool else None)
     rows = note.read(ids.reshape(-1)).reshape(value.shape)
     if eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP and (fill or not note.pool):
         rows = jnp.where(along_rows(ids < 0, rows.ndim), jnp.asarray(fill, rows.dtype), rows)
@@ -62,47 +66,52 @@ def gathered(eqn: JaxprEqn, note: Table, table: jax.Array, indices: jax.Array, v
 
 
 def follow(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted | None:
-    """Follow the rows looked up through casts and weights, and the gradient of their bags through products."""
-    primitive, first = eqn.primitive, inputs[0] if inputs else None
-    if primitive not in (lax.mul_p, lax.broadcast_in_dim_p, lax.convert_element_type_p) or not (
-        first and _is_large(value)
-    ):
-        return None
-    if primitive is lax.broadcast_in_dim_p:
-        return _broadcast(eqn, first.value, value)
-    if primitive is lax.convert_element_type_p:
-        return _cast(first, value)
-    left, right = (_factors(item, value) for item in inputs)
-    if left and right:
-        return Noted(value, Spread(left + right))
-    for (rows, note), factors in zip(inputs, (right, left)):
-        if isinstance(note, Gathered) and factors and rows.shape == value.shape and _per_id(factors, note.ids):
+    """Follow the rows looked up through casts and weights, and their gradient through products."""
+    rule = _FOLLOWED.get(eqn.primitive)
+    return rule(eqn, *inputs, value) if rule and _is_large(value) else None
+
+
+def _multiply(eqn: JaxprEqn, left: Noted, right: Noted, value: jax.Array) -> Noted | None:
+    for (rows, note), other in ((left, right), (right, left)):
+        factors = _factors(other, value)
+        if isinstance(note, Gathered) and rows.shape == value.shape and _per_id(factors, note.ids):
             weights = _product(factors, note.ids, value)
             return Noted(value, note._replace(weights=weights if note.weights is None else note.weights * weights))
-    return None
+    factors = _factors(left, value) + _factors(right, value)
+    return Noted(value, Spread(factors)) if len(factors) <= _MOST_FACTORS else None
 
 
-def _cast(operand: Noted, value: jax.Array) -> Noted | None:
+def _negate(eqn: JaxprEqn, operand: Noted, value: jax.Array) -> Noted | None:
+    return _multiply(eqn, operand, Noted(-1), value)
+
+
+def _cast(eqn: JaxprEqn, operand: Noted, value: jax.Array) -> Noted | None:
     note = operand.note
     if isinstance(note, Spread) and len(note.factors) == 1:
         return Noted(value, Spread((note.factors[0].astype(value.dtype),)))
     return Noted(value, note) if isinstance(note, Gathered) and value.dtype == wide_dtype(operand.value.dtype) else None
 
 
-def _broadcast(eqn: JaxprEqn, operand: jax.Array, value: jax.Array) -> Noted | None:
-    sizes = dict(zip(eqn.params["broadcast_dimensions"], np.shape(operand)))
+def _broadcast(eqn: JaxprEqn, operand: Noted, value: jax.Array) -> Noted | None:
+    sizes = dict(zip(eqn.params["broadcast_dimensions"], np.shape(operand.value)))
     if value.ndim < 2 or list(sizes) != sorted(sizes):
         return None
-    factor = jnp.asarray(operand, value.dtype).reshape([sizes.get(axis, 1) for axis in range(value.ndim)])
+    factor = jnp.asarray(operand.value, value.dtype).reshape([sizes.get(axis, 1) for axis in range(value.ndim)])
     return Noted(value, Spread((factor,)))
 
 
+_FOLLOWED = {
+    lax.mul_p: _multiply,
+    lax.neg_p: _negate,
+    lax.convert_element_type_p: _cast,
+    lax.broadcast_in_dim_p: _broadcast,
+}
+
+
 def _factors(item: Noted, result: jax.Array) -> tuple[jax.Array, ...]:
-    """An operand as a product of arrays that are smaller than the result; empty if it is no such product."""
+    """An operand as a product of arrays with the result's type and number of axes."""
     if isinstance(item.note, Spread):
         return item.note.factors
-    if np.shape(item.value) == result.shape:
-        return ()
     return (jnp.array(item.value, result.dtype, copy=False, ndmin=result.ndim),)
 
 
@@ -139,14 +148,24 @@ def pool(eqn: JaxprEqn, note: Gathered, value: jax.Array) -> Noted | None:
 
 
 def as_terms(ids: jax.Array, updates: Noted) -> Terms | None:
-    """What a scatter adds to whole rows `ids`, if the ids along their last axis share one row but for a weight."""
-    if not isinstance(updates.note, Spread) or ids.ndim < 2:
+    """What a scatter adds to whole rows `ids`, as rows and a weight for each id, which a backend multiplies as it adds.
+
+    The ids along their last axis are a bag if they share one row.
+    """
+    if not isinstance(updates.note, Spread) or not ids.ndim:
         return None
-    axis, (*bags, length), row = ids.ndim - 1, ids.shape, updates.value.shape[ids.ndim :]
-    shared = [factor for factor in updates.note.factors if factor.shape[axis] == 1]
-    weights = [factor for factor in updates.note.factors if factor.shape[axis] > 1]
-    if length < 2 or not _per_id(weights, ids):
-        return None
-    values = functools.reduce(jnp.multiply, shared, jnp.ones((*bags, 1, *row), updates.value.dtype))
-    per_id = _product(weights, ids, updates.value).reshape(-1, length) if weights else None
+    value, row = updates.value, updates.value.shape[ids.ndim :]
+    weights = [factor for factor in updates.note.factors if _per_id([factor], ids)]
+    rows = [factor for factor in updates.note.factors if not _per_id([factor], ids)]
+    if math.prod(row) == 1:  # A weight is then a whole row.
+        rows, weights = (
+            [x for x in weights if x.shape[ids.ndim - 1] == 1],
+            [x for x in weights if x.shape[ids.ndim - 1] > 1],
+        )
+    is_bag = ids.ndim > 1 and all(factor.shape[ids.ndim - 1] == 1 for factor in rows)
+    if not is_bag and (len(rows) != 1 or rows[0].shape != value.shape or math.prod(row) < _NARROWEST):
+        return None  # The values must be written out anyway.
+    length, bags = (ids.shape[-1], (*ids.shape[:-1], 1)) if is_bag else (1, ids.shape)
+    values = functools.reduce(jnp.multiply, rows, jnp.ones(bags + row, value.dtype))
+    per_id = _product(weights, ids, value).reshape(-1, length) if weights else None
     return Terms(ids.reshape(-1, length), values.reshape(-1, *row), per_id)

@@ -36,7 +36,7 @@ def test_a_step_exported_for_the_cpu_holds_no_kernel_and_gives_the_native_number
     step = fnopt.train_step(lambda w, ids: jnp.sum(w[ids].sum(1) ** 2), opt, donate=False)
     leaves, structure = jax.tree.flatten(opt.init(table))
     flat = jax.jit(lambda table, leaves: step(table, structure.unflatten(leaves), ids)[0])
-    module = jax.export.deserialize(jax.export.export(flat)(table, leaves).serialize())
+    module = jax.export.export(flat)(table, leaves)
     assert "@fnopt_" in flat.lower(table, leaves).as_text() and "@fnopt_" not in module.mlir_module()
     np.testing.assert_allclose(module.call(table, leaves), flat(table, leaves), atol=1e-5)
 

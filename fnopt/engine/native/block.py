@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from fnopt.engine.native import runtime
 from fnopt.engine.native.builder import BF16, F16, F32, I64, Builder, Pointer, Value, Variable
 from fnopt.engine.native.elementwise import OPERATIONS, REDUCTIONS
 from fnopt.engine.native.runtime import Buffer
@@ -21,10 +22,24 @@ LOOKAHEAD = 48
 
 _BLOCK_ENTRIES = 4096
 _ENTRIES_AHEAD = 512  # How much of each table is being fetched while a row is worked on.
+_ENTRIES_PER_ID = 8  # What finding a row costs, in entries.
+_ENTRIES_PER_TASK, _ENTRIES_PER_WORKER = 2**15, 2**16
 
 
 def block_rows(width: int) -> int:
     return max(1, min(16, 2 ** (_BLOCK_ENTRIES // width).bit_length() // 2))
+
+
+def rows_ahead(width: int) -> int:
+    return max(1, min(16, _ENTRIES_AHEAD // width))
+
+
+def rows_per_task(width: int) -> int:
+    return max(32, _ENTRIES_PER_TASK // (width + _ENTRIES_PER_ID))
+
+
+def workers_for(rows: int, width: int, tables: int) -> int:
+    return runtime.workers_for(rows * (width + _ENTRIES_PER_ID) * max(1, tables) // _ENTRIES_PER_WORKER)
 
 
 class Source(NamedTuple):
@@ -140,7 +155,7 @@ class Block:
         results = {position: builder.stack(instructions[position].dtype, self._rows) for position in reductions}
         for buffer in results.values():
             buffer.store(builder.constant(0, buffer.dtype, self._rows))
-        lanes, ahead = min(LANES, 1 << (width - 1).bit_length()), max(1, min(16, _ENTRIES_AHEAD // width))
+        lanes, ahead = min(LANES, 1 << (width - 1).bit_length()), rows_ahead(width)
 
         with builder.for_(0, self._size) as row:
             own, next_ = (self._ids[row + offset].astype(I64) * width for offset in (0, ahead))

@@ -8,13 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from fnopt.engine.native import runtime
-from fnopt.engine.native.block import LOOKAHEAD, Block, Source, block_rows
+from fnopt.engine.native.block import LOOKAHEAD, Block, Source, block_rows, rows_per_task, workers_for
 from fnopt.engine.native.builder import I32, I64, U32, Value
 from fnopt.engine.native.runtime import Frame
 from fnopt.engine.native.translate import Code, translate
 from fnopt.engine.program import TracedProgram, UnsupportedError
-
-_ENTRIES_PER_TASK, _ENTRIES_PER_WORKER = 2**14, 2**15
 
 
 def read(
@@ -23,10 +21,11 @@ def read(
     """As `xla.read`."""
     (result,) = (var.aval for var in program.jaxpr.outvars)
     width, length = math.prod(result.shape), math.prod(ids.shape[1:])
-    if not ids.size or not 0 < len(tables[0]) < 2**31:
+    if not 0 < ids.size < 2**31 or not 0 < len(tables[0]) < 2**31:
         raise UnsupportedError("the table or the batch is empty")
+    assert all(len(table) == len(tables[0]) for table in tables)  # The kernel checks ids against the first.
     code, operands = translate(program, width)
-    workers = runtime.workers_for(ids.size * (width + 8) * len(tables) // _ENTRIES_PER_WORKER)
+    workers = workers_for(ids.size, width, len(tables))
     scratch = jax.ShapeDtypeStruct((workers, _ids_per_task(width, length) + LOOKAHEAD + 16), jnp.int32)
     output = jax.ShapeDtypeStruct((len(ids), *result.shape[1:]), result.dtype)
     arguments = [*tables, *operands, ids.reshape(-1), *([] if weights is None else [weights.astype(result.dtype)])]
@@ -35,7 +34,7 @@ def read(
 
 def _ids_per_task(width: int, length: int) -> int:
     """Whole bags, so that each is added up by one thread, in order."""
-    return length * max(1, max(16, _ENTRIES_PER_TASK // (width + 8)) // length)
+    return length * max(1, rows_per_task(width) // length)
 
 
 @functools.cache
