@@ -23,7 +23,7 @@ LOOKAHEAD = 48
 _BLOCK_ENTRIES = 4096
 _ENTRIES_AHEAD = 512  # How much of each table is being fetched while a row is worked on.
 _ENTRIES_PER_ID = 8  # What finding a row costs, in entries.
-_ENTRIES_PER_TASK, _ENTRIES_PER_WORKER = 2**15, 2**16
+_ENTRIES_PER_TASK, _ENTRIES_PER_WORKER = 2**14, 2**16
 
 
 def block_rows(width: int) -> int:
