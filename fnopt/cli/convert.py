@@ -5,9 +5,10 @@ import dataclasses
 import sys
 
 from fnopt.cli import source
-from fnopt.io import formats, text
+from fnopt.io import formats
 from fnopt.io.contents import Contents, decoded
 from fnopt.io.files import map_file, naming
+from fnopt.io.formats import text
 from fnopt.io.saving import with_words
 from fnopt.params import paths
 

@@ -1,7 +1,7 @@
 """Checkpoints, and the files of DyNet, Marian, CSLM, word2vec and GloVe."""
 
 from fnopt.io.contents import FormatError
-from fnopt.io.dynet_run import load_dynet_run, save_dynet_run
+from fnopt.io.formats.dynet_run import load_dynet_run, save_dynet_run
 from fnopt.io.loading import Description, describe, load, load_vectors
 from fnopt.io.saving import save
 

@@ -8,9 +8,10 @@ import jax
 import numpy as np
 from jax.core import Tracer
 
-from fnopt.io import dynet, formats, leaves, vectors
+from fnopt.io import formats, leaves
 from fnopt.io.contents import Contents, FormatError, to_host
 from fnopt.io.files import FilePath, naming
+from fnopt.io.formats import dynet, vectors
 from fnopt.params import paths
 from fnopt.params.paths import Pattern, PyTree
 

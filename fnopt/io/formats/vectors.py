@@ -7,9 +7,9 @@ from typing import BinaryIO
 
 import numpy as np
 
-from fnopt.io import text
 from fnopt.io.contents import Advance, Contents, FormatError, decoded, encoded, float32_blocks
 from fnopt.io.files import Data
+from fnopt.io.formats import text
 
 PATH = "embedding"
 

@@ -11,9 +11,9 @@ from typing import IO, BinaryIO
 import numpy as np
 from numpy.lib import format as npy
 
-from fnopt.io import marian
 from fnopt.io.contents import Advance, Contents, FormatError, blocks, checked_shape, encoded, to_host
 from fnopt.io.files import Data
+from fnopt.io.formats import marian
 
 _SUFFIX = ".npy"
 _END = b"PK\x05\x06"

@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from fnopt.interop import presets
-from fnopt.io import dynet, dynet_trainer, formats, placing
+from fnopt.io import formats, placing
 from fnopt.io.contents import Contents, FormatError, to_host
-from fnopt.io.dynet_trainer import AVERAGE, CYCLE, SETTINGS, TRAINERS, Settings, slot_path
 from fnopt.io.files import FilePath, map_file, naming, replacing
+from fnopt.io.formats import dynet, dynet_trainer
+from fnopt.io.formats.dynet_trainer import AVERAGE, CYCLE, SETTINGS, TRAINERS, Settings, slot_path
 from fnopt.io.saving import contents_of, in_dynet_order
 from fnopt.optim.optimizer import Optimizer
 from fnopt.optim.stage import SCALARS, Stage

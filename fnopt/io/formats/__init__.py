@@ -5,9 +5,10 @@ import os
 from collections.abc import Callable
 from typing import Any, BinaryIO
 
-from fnopt.io import checkpoint, cslm, dynet, dynet_trainer, marian, npz, text, vectors
+from fnopt.io import checkpoint
 from fnopt.io.contents import Advance, Contents, FormatError
 from fnopt.io.files import Data, FilePath, replacing
+from fnopt.io.formats import cslm, dynet, dynet_trainer, marian, npz, text, vectors
 from fnopt.io.progress import progress_bar
 from fnopt.params import paths
 

@@ -7,9 +7,9 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from fnopt.io import dynet, text
 from fnopt.io.contents import Advance, Contents, FormatError
 from fnopt.io.files import Data
+from fnopt.io.formats import dynet, text
 
 SETTINGS = "dynet:trainer"
 AVERAGE = "average"

@@ -7,9 +7,9 @@ from typing import BinaryIO
 
 import numpy as np
 
-from fnopt.io import text
 from fnopt.io.contents import Advance, Contents, FormatError, checked_shape, decoded, encoded, to_host
 from fnopt.io.files import Data
+from fnopt.io.formats import text
 
 DENSE, TABLE = b"#Parameter#", b"#LookupParameter#"
 
