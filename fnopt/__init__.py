@@ -9,7 +9,7 @@ from fnopt.optim.optimizer import Optimizer
 from fnopt.optim.state import State
 from fnopt.optim.train import train_step
 from fnopt.params.collection import Collection
-from fnopt.params.initializers import glorot
+from fnopt.params.initializers import glorot, uniform
 from fnopt.params.packed import Packed, pack
 from fnopt.params.placement import shard
 from fnopt.params.summary import global_norm, size, summary
@@ -85,6 +85,7 @@ __all__ = [
     "to_dense",
     "to_optax",
     "train_step",
+    "uniform",
     "value_and_grad",
     "weight_decay",
 ]

@@ -1,4 +1,4 @@
-"""DyNet's Glorot initializers, with the signature of those in `jax.nn.initializers`."""
+"""DyNet's uniform and Glorot initializers, with the signature of those in `jax.nn.initializers`."""
 
 import dataclasses
 import math
@@ -9,6 +9,21 @@ import jax
 import jax.numpy as jnp
 
 Initializer = Callable[[jax.Array, tuple[int, ...], Any], Any]
+
+
+def uniform(bound: float) -> Initializer:
+    """Uniform on `[-bound, bound]`, as in DyNet. `jax.nn.initializers.uniform` starts at 0 instead.
+
+    >>> values = uniform(0.3)(jax.random.key(0), (1000,), jnp.float32)
+    >>> round(float(values.min()), 2), round(float(values.max()), 2)
+    (-0.3, 0.3)
+    """
+    if not 0 < float(bound) < math.inf:
+        raise ValueError(
+            f"uniform needs a finite bound above 0, but got {bound!r}. For zeros use init=0, and for what "
+            "DyNet makes of a scale of 0 use fnopt.glorot()."
+        )
+    return _Uniform(float(bound))
 
 
 def glorot(gain: float = 1.0, *, per_row: bool = False) -> Initializer:
@@ -27,15 +42,21 @@ def glorot(gain: float = 1.0, *, per_row: bool = False) -> Initializer:
     return _Glorot(float(gain), per_row)
 
 
+# These are values, unlike closures, so that equal initializers share one compilation.
+@dataclasses.dataclass(frozen=True)
+class _Uniform:
+    bound: float
+
+    def __call__(self, key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
+        return jax.random.uniform(key, shape, dtype, -self.bound, self.bound)
+
+
 @dataclasses.dataclass(frozen=True)
 class _Glorot:
-    """A value, unlike a closure, so that equal initializers share one compilation."""
-
     gain: float
     per_row: bool
 
     def __call__(self, key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
         dims = tuple(shape[1:] if self.per_row else shape) or (1,)
         fan = dims[0] * dims[1] * (dims[2] + dims[3]) / 2 if len(dims) == 4 else sum(dims) / len(dims)
-        bound = self.gain * math.sqrt(3 / (fan or 1))
-        return jax.random.uniform(key, shape, dtype, -bound, bound)
+        return _Uniform(self.gain * math.sqrt(3 / (fan or 1)))(key, shape, dtype)
