@@ -15,14 +15,7 @@ import numpy as np
 from fnopt.io.contents import FormatError
 from fnopt.io.files import FilePath, naming
 
-# UTF-32 comes first, because its little-endian mark starts with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_CONTROL = re.compile("[\x00-\x07\x0e-\x19\x1c-\x1f]")
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _STRAY_BYTE = re.compile("[\udc80-\udcff]")
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _IDEOGRAPHS = "\u3400-\u9fff"
@@ -95,35 +88,26 @@ def encode(words: Sequence[str], vocabulary: Sequence[str], unknown: int = -1) -
 
 def decode(data: bytes) -> str:
     """Text in UTF-8, UTF-16, UTF-32 or Windows-1252, with or without a byte-order mark."""
-    wide = _wide_encoding(data)
-    try:
-        text = data.decode(wide) if wide else data.decode("utf-8", "surrogateescape")
-    except UnicodeDecodeError:
-        raise FormatError(f"it starts like {str(wide).upper()} text, but is binary or cut short") from None
-    if "\0" in text or len(_CONTROL.findall(text)) > len(text) / 100 or text.startswith("%PDF-"):
+    import chardet
+
+    sample = data.replace(b"\x1b", b" ")  # chardet takes terminal colours for binary data.
+    guess = chardet.detect(sample, include_encodings=_ENCODINGS, max_bytes=len(data) or 1, compat_names=False)
+    if (encoding := guess["encoding"]) is None:
         raise FormatError("it is binary, not plain text. Unpack it, or export its text")
-    return (_repaired(text, data) if _STRAY_BYTE.search(text) else text).removeprefix("\ufeff")
+    try:
+        text = data.decode(encoding) if encoding.startswith(("utf-16", "utf-32")) else _narrow(data)
+    except UnicodeDecodeError:
+        raise FormatError(f"it starts like {encoding.upper()} text, but is binary or cut short") from None
+    return text.removeprefix("\ufeff")
 
 
-def _wide_encoding(data: bytes) -> str | None:
-    """Without a mark, UTF-16 shows in the zero bytes of its spaces, which all lie on one side."""
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    units = np.frombuffer(data, "<u2", min(len(data) // 2, 1 << 12))
-    little, big = (np.isin(units, [ord(c) << shift for c in " \n\r\t"]).sum() for shift in (0, 8))
-    if max(little, big) > len(units) / 50 and data.count(0) > 1:
-        return "utf-16-le" if little > big else "utf-16-be"
-    return None
-
-
-def _repaired(text: str, data: bytes) -> str:
-    """Text that is not valid UTF-8 is Windows-1252, wholly or in a few pasted characters."""
-    strays = len(_STRAY_BYTE.findall(text))
-    foreign = len(text) - len(text.encode("ascii", "ignore"))
-    if strays < foreign / 2:
+def _narrow(data: bytes) -> str:
+    """UTF-8, Windows-1252, or the first with bits of the second pasted in, for which no detector has a name."""
+    text = data.decode("utf-8", "surrogateescape")
+    non_ascii = len(text) - len(text.encode("ascii", "ignore"))
+    if len(_STRAY_BYTE.findall(text)) < non_ascii / 2:
         return _STRAY_BYTE.sub(lambda byte: bytes([ord(byte[0]) & 0xFF]).decode("cp1252", "replace"), text)
-    if foreign > max(len(text) * 0.4, 8):
+    if non_ascii > max(len(text) * 0.4, 8):
         raise FormatError("it is binary, or text in an encoding other than Unicode and Windows-1252. Save it as UTF-8")
     return data.removeprefix(codecs.BOM_UTF8).decode("cp1252", "replace")
 
