@@ -5,6 +5,7 @@ import importlib.metadata
 import io
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from types import ModuleType
 
@@ -19,12 +20,14 @@ COMMANDS: dict[str, ModuleType] = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command and return its exit status. A user's mistake becomes one line on standard error."""
+    """Run a command and return its exit status. A user's mistake, or a warning, becomes one line on standard error."""
     args = _parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        status = COMMANDS[args.command].run(args)
+        with warnings.catch_warnings(action="default", category=UserWarning):
+            warnings.showwarning = lambda message, *_: _report(args.command, message)
+            status = COMMANDS[args.command].run(args)
         sys.stdout.flush()
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -32,14 +35,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except (ValueError, OSError) as error:
-        print(f"fnopt {args.command}: {_one_line(error)}", file=sys.stderr)
+        _report(args.command, error)
         return 1
     return status or 0
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="fnopt", description="Functional optimizers for JAX.")
-    parser.add_argument("--version", action="version", version=f"fnopt {importlib.metadata.version('fnopt')}")
+    parser.add_argument("--version", action="version", version=f"fnopt {_version()}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module in COMMANDS.items():
         summary = (module.__doc__ or "").partition("\n")[0]
@@ -47,7 +50,14 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _one_line(error: Exception) -> str:
-    if isinstance(error, OSError) and error.filename is not None:
-        return " ".join(f"{error.filename}: {error.strerror}.".splitlines())
-    return " ".join(str(error).splitlines())
+def _version() -> str:
+    try:
+        return importlib.metadata.version("fnopt")
+    except importlib.metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
+def _report(command: str, problem: Exception | str) -> None:
+    if isinstance(problem, OSError) and problem.filename is not None:
+        problem = f"{problem.filename}: {problem.strerror}."
+    print(f"fnopt {command}:", *str(problem).splitlines(), file=sys.stderr)
