@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import os
 import sys
 
 from fnopt.cli import source
@@ -32,12 +33,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    _, contents = source.read(args)
+    in_place = os.path.realpath(args.source) == os.path.realpath(args.target)
+    _, contents = source.read(args, in_memory=in_place)  # Windows cannot replace a file that is mapped.
     words = _read_words(args.words) if args.words else None
     if args.tables:
         contents.tables = paths.match(args.tables, contents.arrays)
     with naming("save", args.target):
-        target = formats.for_saving(args.target, args.format)
+        target = formats.for_saving(args.target, args.format, has_words=words is not None)
         if words is not None:
             contents = with_words(contents, words, target)
         metadata = {name: value for name, value in contents.metadata.items() if target.keeps_metadata(name)}
@@ -61,7 +63,9 @@ def _left_out(contents: Contents, target: formats.Format) -> list[str]:
     lost = {
         "arrays": [path for path in contents.arrays if path not in written],
         "words": [] if "words" in target.holds else contents.words,
-        "numbers": [] if "numbers" in target.holds else list(contents.numbers),
+        "numbers": [] if "scalars" in target.holds else list(contents.numbers),
+        "strings": [] if "scalars" in target.holds else list(contents.strings),
+        "float64 digits of": target.rounds(contents),
         "metadata": [name for name in contents.metadata if not target.keeps_metadata(name)],
     }
     return [f"the {kind} {paths.listing(names, limit=3)}" for kind, names in lost.items() if names]

@@ -31,8 +31,8 @@ def _notes(contents: Contents, with_texts: bool) -> Iterator[str]:
         yield f"tables: {paths.listing(contents.tables)}"
     if contents.words:
         yield f"words: {paths.listing(contents.words)}"
-    for path, number in contents.numbers.items():
-        yield f"{_printable(path)} = {number}"
+    for path, value in contents.scalars.items():
+        yield f"{_printable(path)} = {value!r}"
     if contents.metadata and not with_texts:
         yield f"metadata: {paths.listing(contents.metadata)} (print it with --metadata)"
     for name, text in contents.metadata.items() if with_texts else ():

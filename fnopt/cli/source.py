@@ -4,7 +4,8 @@ import argparse
 
 from fnopt.io import formats
 from fnopt.io.contents import Contents
-from fnopt.io.files import map_file, naming
+from fnopt.io.files import naming
+from fnopt.io.loading import report_unreadable
 
 
 def add_arguments(parser: argparse.ArgumentParser, metavar: str) -> None:
@@ -18,7 +19,11 @@ def add_arguments(parser: argparse.ArgumentParser, metavar: str) -> None:
     )
 
 
-def read(args: argparse.Namespace) -> tuple[formats.Format, Contents]:
+def read(args: argparse.Namespace, in_memory: bool = False) -> tuple[formats.Format, Contents]:
     with naming("load", args.source):
-        format, contents = formats.read(map_file(args.source), args.source_format, progress=True)
-        return format, contents.under(args.prefix)
+        data = formats.open_file(args.source, args.source_format)
+        data = data[:] if in_memory else data
+        format, contents = formats.read(data, args.source_format, progress=True, path=args.source)
+        contents = contents.under(args.prefix)
+        report_unreadable(args.source, contents)
+        return format, contents

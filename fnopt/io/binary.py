@@ -1,5 +1,6 @@
 """Reading binary files without trusting the lengths in their headers."""
 
+import io
 import math
 import struct
 from typing import Any
@@ -8,6 +9,25 @@ import numpy as np
 
 from fnopt.io.contents import FormatError
 from fnopt.io.files import Data
+
+
+class Stream(io.RawIOBase):
+    """Bytes as a file, without the copy that `io.BytesIO` makes of a map."""
+
+    def __init__(self, data: Data) -> None:
+        self.data, self.position = data, 0
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self.position = max(0, offset + (0, self.position, len(self.data))[whence])
+        return self.position
+
+    def read(self, size: int = -1) -> bytes:
+        piece = self.data[self.position : self.position + size if size >= 0 else None]
+        self.position += len(piece)
+        return piece
 
 
 class Cursor:

@@ -5,6 +5,7 @@ so the container is read and written here.
 """
 
 import json
+import math
 import struct
 from typing import Any, BinaryIO
 
@@ -12,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from fnopt.io.binary import Cursor
-from fnopt.io.contents import Advance, Contents, FormatError, blocks, checked_shape, encoded
+from fnopt.io.contents import Advance, Contents, FormatError, Unreadable, blocks, checked_shape, encoded
 from fnopt.io.files import Data
 
-VERSION = 1
+VERSION = 2
 ALIGNMENT = 64
 LARGE = 1 << 20  # An array of this many bytes is worth mapping rather than copying.
 
@@ -28,24 +29,27 @@ _DTYPES = {
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
     "BF16": "bfloat16",
     "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
     "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
     "C64": "complex64",
 }
 _CODES = {name: code for code, name in _DTYPES.items()}
-_READ_ONLY = {"F8_E8M0": "float8_e8m0fnu", "F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz"}
+_PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 
 
 def recognizes(head: bytes) -> bool:
     """A length and then JSON. In Marian's files a version of 1 can be followed by the same byte."""
-    return head[8:9] == b"{" and b"\0" in head[:8] and int.from_bytes(head[:8], "little") > 1
+    return head[8:].lstrip()[:1] == b"{" and b"\0" in head[:8] and int.from_bytes(head[:8], "little") > 1
 
 
 def read(data: Data, advance: Advance) -> Contents:
     cursor = Cursor(data)
     header = _read_header(cursor)
     metadata = _checked(header.pop(_METADATA, None) or {}, dict, (str,), "the metadata")
-    _check_version(metadata.get(_OURS + "version", str(VERSION)))
-    arrays = _read_arrays(cursor, header)
+    version = _checked_version(metadata.get(_OURS + "version", "1"))
+    arrays, unreadable = _read_arrays(cursor, header)
 
     def field(name: str, container: type, *kinds: type) -> Any:
         text, what = metadata.get(_OURS + name), f"the entry {_OURS + name!r}"
@@ -62,7 +66,10 @@ def read(data: Data, advance: Advance) -> Contents:
         words=field("words", list, str) or None,
         metadata={name: text for name, text in metadata.items() if not name.startswith(_OURS)},
         key_impls={path: impl for path, impl in field("keys", dict, str).items() if path in arrays},
-        numbers=field("numbers", dict, bool, int, float),
+        scalars=field("numbers", dict, bool, int, float) | field("strings", dict, str),
+        static=field("static", dict, str),
+        unreadable=unreadable,
+        version=version,
     )
 
 
@@ -77,7 +84,9 @@ def write(file: BinaryIO, contents: Contents, advance: Advance) -> None:
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-(8 + len(text)) % ALIGNMENT)
     if len(text) > _MAX_HEADER:
-        raise FormatError(f"its names and words take {len(text):,} bytes, and safetensors allows {_MAX_HEADER:,}")
+        raise FormatError(
+            f"its names, strings and words take {len(text):,} bytes, and safetensors allows {_MAX_HEADER:,}"
+        )
     file.write(struct.pack("<Q", len(text)) + text)
     for array in stored.values():
         file.writelines(block.view(np.uint8).data for block in blocks(array, advance))
@@ -128,12 +137,15 @@ def _metadata(contents: Contents, stored: dict[str, Any]) -> dict[str, str]:
         "dtypes": {path: x.dtype.name for path, x in stored.items() if x.dtype.name not in _CODES},
         "keys": contents.key_impls,
         "numbers": contents.numbers,
+        "strings": contents.strings,
+        "static": contents.static,
         "tables": contents.tables,
         "words": contents.words,
         "padding": [path for path in stored if path not in contents.arrays],
     }
     ours = {_OURS + name: json.dumps(value, separators=(",", ":")) for name, value in fields.items() if value}
-    return {_OURS + "version": str(VERSION), **ours, **contents.metadata}
+    # A converted file keeps its version, since version 2 promises that no string was left out.
+    return {_OURS + "version": str(contents.version or VERSION), **ours, **contents.metadata}
 
 
 def _read_header(cursor: Cursor) -> dict[str, Any]:
@@ -163,30 +175,36 @@ def _checked(value: Any, container: type, kinds: tuple[type, ...], what: str) ->
     return value
 
 
-def _check_version(version: str) -> None:
-    if version != str(VERSION):
+def _checked_version(version: str) -> int:
+    if version not in map(str, range(1, VERSION + 1)):
         raise FormatError(
-            f"it has the format version {version!r:.20}, and this release reads version {VERSION}. "
+            f"it has the format version {version!r:.20}, and this release reads 1 to {VERSION}. "
             "If a newer fnopt wrote it, upgrade"
         )
+    return int(version)
 
 
-def _read_arrays(cursor: Cursor, header: dict[str, Any]) -> dict[str, np.ndarray]:
+def _read_arrays(cursor: Cursor, header: dict[str, Any]) -> tuple[dict[str, np.ndarray], dict[str, Unreadable]]:
     """The arrays in the header's order. They must fill the rest of the file, without gaps or overlaps."""
     offsets = {
         path: _checked((entry or {}).get("data_offsets"), list, (int,), f"the entry for {path!r}")
         for path, entry in header.items()
     }
-    arrays, base = {}, cursor.position
+    arrays, unreadable, base = {}, {}, cursor.position
     for path in sorted(header, key=offsets.__getitem__):
         code, start = str(header[path].get("dtype")), cursor.position
-        if not (dtype := _DTYPES.get(code) or _READ_ONLY.get(code)):
+        shape = checked_shape(path, header[path].get("shape"))
+        if code in _DTYPES:
+            arrays[path] = cursor.array(_DTYPES[code], shape, repr(path))
+        elif code in _PACKED_BITS:
+            cursor.skip(math.prod(shape) * _PACKED_BITS[code] // 8, repr(path))
+            unreadable[path] = Unreadable(f"the packed dtype {code}")
+        else:
             raise FormatError(f"{path!r} has the dtype {code!r:.20}, which this release does not read")
-        arrays[path] = cursor.array(dtype, checked_shape(path, header[path].get("shape")), repr(path))
         if offsets[path] != [start - base, cursor.position - base]:
             raise FormatError(f"it is corrupt: the offsets of {path!r} do not fit its shape and its neighbours")
     cursor.finish()
-    return {path: arrays[path] for path in header}
+    return {path: arrays[path] for path in header if path in arrays}, unreadable
 
 
 def _retyped(path: str, array: np.ndarray, name: str) -> np.ndarray:

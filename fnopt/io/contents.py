@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,8 @@ from fnopt.params import paths
 Advance = Callable[[int], Any]
 """Called with the number of bytes that a reader or writer has just got through."""
 
+Scalar = bool | int | float | str
+
 MAX_RANK = 32
 _BLOCK = 1 << 22
 
@@ -22,16 +24,44 @@ class FormatError(ValueError):
     """A file is not what its format demands, or a format cannot hold what is to be saved."""
 
 
+class Unreadable(NamedTuple):
+    """An entry that is no array of JAX's. `raw` has its values if they lack only a dtype, which `like` can give."""
+
+    holds: str
+    raw: np.ndarray | None = None
+
+
 @dataclasses.dataclass
 class Contents:
-    """The arrays of a file in its own order, and everything that it says about them."""
+    """The arrays of a file in its own order, and everything that it says about them.
+
+    Attributes:
+        key_impls: The random generator of each array that holds raw PRNG keys.
+        scalars: The leaves that are Python numbers or strings.
+        static: The `repr` of each dataclass field that is part of the tree's structure.
+        unreadable: The entries that were passed over.
+        doubts: What the user should be warned of, although the file could be read.
+        version: The format version, if it is a checkpoint.
+    """
 
     arrays: dict[str, Any]
     tables: list[str] = dataclasses.field(default_factory=list)
     words: list[str] | None = None
     metadata: dict[str, str] = dataclasses.field(default_factory=dict)
-    key_impls: dict[str, str] = dataclasses.field(default_factory=dict)  # These arrays are raw PRNG keys.
-    numbers: dict[str, bool | int | float] = dataclasses.field(default_factory=dict)
+    key_impls: dict[str, str] = dataclasses.field(default_factory=dict)
+    scalars: dict[str, Scalar] = dataclasses.field(default_factory=dict)
+    static: dict[str, str] = dataclasses.field(default_factory=dict)
+    unreadable: dict[str, Unreadable] = dataclasses.field(default_factory=dict)
+    doubts: list[str] = dataclasses.field(default_factory=list)
+    version: int | None = None
+
+    @property
+    def numbers(self) -> dict[str, bool | int | float]:
+        return {path: value for path, value in self.scalars.items() if not isinstance(value, str)}
+
+    @property
+    def strings(self) -> dict[str, str]:
+        return {path: value for path, value in self.scalars.items() if isinstance(value, str)}
 
     def add(self, path: str, array: np.ndarray) -> None:
         if path in self.arrays:
@@ -49,20 +79,25 @@ class Contents:
             arrays=moved(self.arrays),
             tables=list(moved(dict.fromkeys(self.tables))),
             key_impls=moved(self.key_impls),
-            numbers=moved(self.numbers),
+            scalars=moved(self.scalars),
+            static=moved(self.static),
+            unreadable=moved(self.unreadable),
         )
 
     def under(self, prefix: str) -> "Contents":
-        """What lies under `prefix`, named without it. An array named `prefix` itself keeps its last part."""
-        prefix = prefix.strip("/")
+        """What lies under `prefix`, named without it. A leaf named `prefix` itself keeps its last part.
+
+        The parts of a path end at a slash or, if nothing is found that way, at a dot, as PyTorch's do.
+        """
+        prefix, known = prefix.strip("/"), [*self.arrays, *self.scalars, *self.unreadable]
         if not prefix:
             return self
-        found = self.renamed(lambda path: path[len(prefix) + 1 :] if path.startswith(prefix + "/") else None)
-        if found.arrays or found.numbers:
-            return found
-        if prefix in self.arrays:
+        if prefix in known and not any(path.startswith(prefix + "/") for path in known):
             return self.renamed({prefix: prefix.rpartition("/")[2]}.get)
-        raise FormatError(f"nothing lies under {prefix!r}. The nearest paths are {paths.nearest(prefix, self.arrays)}")
+        for start in (prefix + "/", prefix.removesuffix(".") + "."):
+            if any(path.startswith(start) for path in known):
+                return self.renamed(lambda path, start=start: path[len(start) :] if path.startswith(start) else None)
+        raise FormatError(f"nothing lies under {prefix!r}. The nearest paths are {paths.nearest(prefix, known)}")
 
     def matrices(self) -> dict[str, Any]:
         """The arrays for a format that holds only tables: those marked as tables, or else all."""
@@ -97,10 +132,10 @@ def checked_shape(path: str, shape: Any) -> tuple[int, ...]:
     return tuple(shape)
 
 
-def encoded(name: str, forbidden: bytes = b"") -> bytes:
+def encoded(name: str, forbidden: bytes = b"", errors: str = "strict") -> bytes:
     """A name as UTF-8, unless it has a character that the format gives a meaning to."""
     try:
-        text = name.encode()
+        text = name.encode(errors=errors)
     except UnicodeEncodeError:
         raise FormatError(f"{name!r} is not valid Unicode. Rename it") from None
     if len(text.translate(None, forbidden)) < len(text):

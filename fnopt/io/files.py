@@ -1,18 +1,27 @@
 """Files on disk: mapped for reading, and replaced in one step for writing."""
 
 import contextlib
+import itertools
 import mmap
 import os
 import secrets
 import stat
-from collections.abc import Iterator
+import sys
+import time
+import traceback
+import warnings
+import weakref
+from collections.abc import Iterator, MutableSet
 from pathlib import Path
 from typing import BinaryIO
+
+import jax
 
 from fnopt.io.contents import FormatError
 
 FilePath = str | os.PathLike[str]
 Data = bytes | mmap.mmap
+Maps = MutableSet[mmap.mmap]
 
 
 @contextlib.contextmanager
@@ -28,6 +37,14 @@ def naming(verb: str, path: FilePath) -> Iterator[None]:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
 
 
+def warn(verb: str, path: FilePath, message: str) -> None:
+    """Warn about a file, at the line that called fnopt."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("fnopt."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(f"{verb} {os.fspath(path)}: {message}.", stacklevel=level)
+
+
 def map_file(path: FilePath) -> Data:
     """A file's bytes, read-only. The map lasts as long as any array that points into it."""
     with open(path, "rb") as file:
@@ -35,6 +52,24 @@ def map_file(path: FilePath) -> Data:
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         except (OSError, ValueError):  # A pipe, an empty file, or a file system without maps.
             return file.read()
+
+
+@contextlib.contextmanager
+def unmapping() -> Iterator[Maps]:
+    """See that the maps added to this set are gone at the end, since Windows cannot replace a file that is mapped."""
+    maps, outer = weakref.WeakSet(), sys.exception()
+    try:
+        yield maps
+    except FormatError as error:
+        cause: BaseException | None = error
+        while cause is not None and cause is not outer:  # The variables in a traceback point into the maps.
+            traceback.clear_frames(cause.__traceback__)
+            cause = cause.__context__
+        raise
+    # A thread of JAX's lets go of the arrays that it has copied, and they are freed at the next call after that.
+    for attempt in itertools.takewhile(lambda _: maps, range(20)):
+        time.sleep(attempt / 1000)
+        jax.device_put(0)
 
 
 def release(data: Data) -> None:
@@ -69,7 +104,7 @@ def replacing(path: FilePath, sync: bool = False) -> Iterator[BinaryIO]:
             yield file
             if sync:
                 file.flush()
-                os.fsync(file.fileno())
+                _sync(file.fileno())
         os.replace(temporary, target)
     finally:
         temporary.unlink(missing_ok=True)
@@ -77,9 +112,21 @@ def replacing(path: FilePath, sync: bool = False) -> Iterator[BinaryIO]:
         _sync_directory(target.parent)
 
 
+def _sync(descriptor: int) -> None:
+    """Wait for the disk. On macOS, `fsync` stops at the drive's cache."""
+    if sys.platform != "win32":
+        import fcntl
+
+        if (full_sync := getattr(fcntl, "F_FULLFSYNC", None)) is not None:
+            with contextlib.suppress(OSError):  # Network file systems have only `fsync`.
+                fcntl.fcntl(descriptor, full_sync)
+                return
+    os.fsync(descriptor)
+
+
 def _sync_directory(directory: Path) -> None:
     descriptor = os.open(directory, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        _sync(descriptor)
     finally:
         os.close(descriptor)

@@ -1,5 +1,7 @@
 """The leaves of a tree as a file names them: a `Packed` by its arrays' paths, `Rows` by its parts."""
 
+import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -30,5 +32,44 @@ def key_impl(keys: jax.Array) -> str:
 
 
 def is_number(leaf: Any) -> bool:
-    """Whether a leaf is a Python number, such as a step count. These are saved beside the arrays."""
+    """Whether a leaf is a Python number, such as a step count."""
     return type(leaf) in (bool, int, float)
+
+
+def is_scalar(leaf: Any) -> bool:
+    """Whether a leaf is a Python number or string, which a checkpoint keeps beside the arrays."""
+    return is_number(leaf) or type(leaf) is str
+
+
+def is_code(leaf: Any) -> bool:
+    """Whether a leaf is a function or a class. It belongs to the program, so no file is expected to keep it."""
+    if isinstance(leaf, functools.partial):
+        return is_code(leaf.func) and not any(map(paths.is_array, jax.tree.leaves((leaf.args, leaf.keywords))))
+    return callable(leaf) and hasattr(leaf, "__name__")
+
+
+def static_fields(tree: PyTree, prefix: str = "") -> dict[str, str]:
+    """The `repr` of each number, string or tuple of them that a dataclass holds as structure and not as a leaf."""
+    found = {}
+    for path, node in paths.flatten(tree, stop=lambda node: is_packed(node) or _is_dataclass(node))[0].items():
+        if not _is_dataclass(node) or is_packed(node):
+            continue
+        pairs = jax.tree_util.tree_leaves_with_path(node, is_leaf=lambda child, node=node: child is not node)
+        children = {keys[0].name: child for keys, child in pairs if keys and hasattr(keys[0], "name")}
+        if len(children) < len(pairs):  # It is a leaf itself, or its children are not its fields.
+            continue
+        for name in (field.name for field in dataclasses.fields(node)):
+            if name in children:
+                found |= static_fields(children[name], paths.join(prefix, path, name))
+            elif _is_plain(value := getattr(node, name, None)):
+                found[paths.join(prefix, path, name)] = repr(value)
+    return found
+
+
+def _is_dataclass(node: Any) -> bool:
+    """Flax's boxes do not count. They hold only how an array is sharded, which may well differ on loading."""
+    return dataclasses.is_dataclass(type(node)) and not hasattr(node, "unbox")
+
+
+def _is_plain(value: Any) -> bool:
+    return all(map(_is_plain, value)) if type(value) is tuple else value is None or is_scalar(value)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,8 +10,9 @@ import jax
 import numpy as np
 
 from fnopt.io import formats, leaves, matching, placing
-from fnopt.io.contents import Contents, FormatError
-from fnopt.io.files import Data, FilePath, map_file, naming, release, stop_reading_ahead
+from fnopt.io.checkpoint import ALIGNMENT
+from fnopt.io.contents import Contents, FormatError, Scalar
+from fnopt.io.files import FilePath, Maps, naming, release, stop_reading_ahead, unmapping, warn
 from fnopt.io.progress import progress_bar
 from fnopt.params import paths
 from fnopt.params.packed import close_packed
@@ -36,8 +38,9 @@ def load(
     Args:
         path: The file. Its content tells the format.
         like: A pytree of arrays or `jax.ShapeDtypeStruct`s. The file must have exactly its paths and shapes.
-            Arrays are put on its shardings, and take its dtypes where that changes no value.
-        prefix: Read only what lies under this path, named without it.
+            Arrays are put on its shardings, and take its dtypes where that changes no value. Its Python numbers
+            and strings take the saved values, and a warning names those that only one side has.
+        prefix: Read only what lies under this path, named without it. Its last part ends at a slash or a dot.
         mmap: Point into the file instead of reading it. Nothing ever writes to the file.
         format: The format, for a file whose content could be taken for another.
         progress: Show a bar if reading takes more than a second.
@@ -45,29 +48,14 @@ def load(
     Raises:
         FormatError: The file is damaged, or does not match `like`.
     """
-    with naming("load", path):
-        data, source, contents = _read(path, format, mmap, progress)
-        contents = contents.under(prefix)
-        total = sum(array.nbytes for array in contents.arrays.values())
-        with progress_bar(progress, "loading", total) as advance:
-
-            def place(name: str, array: np.ndarray, sharding: Any) -> Any:
-                placed = placing.mapped(name, array, sharding) if mmap else placing.copied(array, sharding)
-                if not mmap:
-                    release(data)
-                advance(array.nbytes)
-                return placed
-
-            if like is None:
-                return as_params(contents, place)
-            return _restored(like, contents, place, nameless=source.only_tables)
+    with naming("load", path), unmapping() as maps:
+        return _load(path, like, prefix, mmap, format, progress, maps)
 
 
 def load_vectors(path: FilePath, mmap: bool = False, *, format: str | None = None) -> tuple[list[str], Any]:
-    """Read the words and their table from word2vec or GloVe text, or from a checkpoint saved with `words`."""
-    with naming("load", path):
-        words, table = _read(path, format, mmap)[2].word_table()
-        return words, placing.mapped("table", table, None) if mmap else placing.copied(table, None)
+    """Read the words and their table from a word2vec, GloVe or `.vec` file, or a checkpoint saved with `words`."""
+    with naming("load", path), unmapping() as maps:
+        return _load_vectors(path, mmap, format, maps)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,6 +69,7 @@ class Description:
         words: The word of each row of its table, if it has words.
         metadata: Its texts by name, such as Marian's `special:model.yml`.
         numbers: The Python numbers of the tree that was saved, by path.
+        strings: Its strings, by path.
     """
 
     format: str
@@ -89,15 +78,13 @@ class Description:
     words: list[str] | None = dataclasses.field(repr=False)
     metadata: dict[str, str]
     numbers: dict[str, bool | int | float]
+    strings: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
 def describe(path: FilePath, *, format: str | None = None) -> Description:
     """Read a file's format, shapes, tables, words and metadata."""
-    with naming("load", path):
-        source, found = formats.read(map_file(path), format)
-    order, arrays = list(found.arrays), as_params(found)
-    shapes = {name: arrays[name].shape for name in order}
-    return Description(source.name, shapes, found.tables, found.words, found.metadata, found.numbers)
+    with naming("load", path), unmapping():
+        return _describe(path, format)
 
 
 def as_params(contents: Contents, place: Place = lambda name, array, sharding: array) -> Params:
@@ -105,41 +92,106 @@ def as_params(contents: Contents, place: Place = lambda name, array, sharding: a
     arrays = {name: place(name, contents.arrays.pop(name), None) for name in list(contents.arrays)}
     for name, impl in contents.key_impls.items():
         with contextlib.suppress(TypeError, ValueError):  # Only `like` can supply a generator that JAX lacks.
-            arrays[name] = jax.random.wrap_key_data(arrays[name], impl=impl)
+            words: Any = np.array(arrays[name])  # A copy, so that the key does not keep the file mapped.
+            arrays[name] = jax.random.wrap_key_data(words, impl=impl)
     return Params(arrays)
 
 
-def _read(
-    path: FilePath, format: str | None, mmap: bool, progress: bool = False
-) -> tuple[Data, formats.Format, Contents]:
-    data = map_file(path)
+def report_unreadable(path: FilePath, contents: Contents) -> None:
+    """Warn of the entries that were passed over, or raise if there is nothing else."""
+    entries = [f"{name!r} holds {entry.holds}" for name, entry in contents.unreadable.items()]
+    listing = "; ".join(entries[:8]) + (f"; and {len(entries) - 8:,} more" if len(entries) > 8 else "")
+    if entries and not contents.arrays:
+        raise FormatError(f"it has no array of plain numbers: {listing}")
+    if entries:
+        warn("Loading", path, f"left out what is not an array of plain numbers: {listing}")
+
+
+def _load(path: FilePath, like: PyTree, prefix: str, mmap: bool, format: str | None, progress: bool, maps: Maps) -> Any:
+    source, contents, place = _open(path, format, mmap, maps, progress)
+    contents = contents.under(prefix)
+    total = sum(array.nbytes for array in contents.arrays.values())
+    with progress_bar(progress, "loading", total) as advance:
+
+        def place_and_count(name: str, array: np.ndarray, sharding: Any) -> Any:
+            advance(array.nbytes)
+            return place(name, array, sharding)
+
+        if like is not None:
+            return _restored(path, like, contents, place_and_count, nameless=source.only_tables)
+        report_unreadable(path, contents)
+        return as_params(contents, place_and_count)
+
+
+def _load_vectors(path: FilePath, mmap: bool, format: str | None, maps: Maps) -> tuple[list[str], Any]:
+    _, contents, place = _open(path, format, mmap, maps)
+    words, table = contents.word_table()
+    return words, place("table", table, None)
+
+
+def _describe(path: FilePath, format: str | None) -> Description:
+    source, found = formats.read_file(path, format)
+    report_unreadable(path, found)
+    order, arrays = list(found.arrays), as_params(found)
+    shapes = {name: arrays[name].shape for name in order}
+    return Description(source.name, shapes, found.tables, found.words, found.metadata, found.numbers, found.strings)
+
+
+def _open(
+    path: FilePath, format: str | None, mmap: bool, maps: Maps, progress: bool = False
+) -> tuple[formats.Format, Contents, Place]:
+    """A file's format and contents, and the function that hands each of its arrays to JAX."""
+    data = formats.open_file(path, format)
     if mmap:
         stop_reading_ahead(data)
-    source, contents = formats.read(data, format, progress)
+    elif not isinstance(data, bytes):
+        maps.add(data)
+    source, contents = formats.read(data, format, progress, path)
     if mmap and not source.mappable:
         raise FormatError(f"{source.name} files cannot be mapped. Convert it to safetensors, or drop mmap=True")
-    return data, source, contents
+    if mmap and isinstance(data, bytes):
+        warn("Loading", path, "it is read into memory instead of mapped, because it is compressed or no plain file")
+
+    def copied(name: str, array: np.ndarray, sharding: Any) -> Any:
+        placed = placing.copied(array, sharding)
+        release(data)
+        return placed
+
+    def mapped(name: str, array: np.ndarray, sharding: Any) -> Any:
+        if placing.is_misaligned(array):
+            reason = f"it does not start at a multiple of {ALIGNMENT} bytes. Rewrite the file with `fnopt convert`"
+            warn("Loading", path, f"{name!r} is copied instead of mapped, because {reason}")
+        return placing.mapped(array, sharding)
+
+    return source, contents, mapped if mmap and not isinstance(data, bytes) else copied
 
 
-def _restored(like: PyTree, contents: Contents, place: Place, nameless: bool) -> PyTree:
+def _restored(file: FilePath, like: PyTree, contents: Contents, place: Place, nameless: bool) -> PyTree:
     nodes, structure = leaves.flatten(like)
     expected = matching.expected_leaves(nodes)
-    if len(expected) == len(contents.arrays) == 1 and (nameless or "" in expected):
-        contents = contents.renamed(dict(zip(contents.arrays, expected)).get)
+    wanted = [""] if "" in expected else [path for path, leaf in expected.items() if paths.is_array(leaf)]
+    stored = list(contents.arrays or contents.unreadable or contents.scalars)
+    if len(wanted) == len(stored) == 1 and (nameless or "" in expected):
+        contents = contents.renamed(lambda path: wanted[0] if path == stored[0] else path)
     arrays = matching.fitted(contents, expected)
+    if report := matching.not_restored(contents, expected, leaves.static_fields(like) if contents.static else {}):
+        warn("Loading", file, report)
     contents.arrays.clear()
-
-    def restore(path: str, node: Any) -> Any:
-        if leaves.is_packed_arrays(node):
-            parts, layout = paths.flatten(matching.described(node))
-            parts = {name: restore(paths.join(path, name), part) for name, part in parts.items()}
-            packed = close_packed(paths.unflatten(layout, parts))
-            return jax.tree.map(lambda new, old: jax.device_put(new, placing.sharding_of(old)), packed, node)
-        if path not in arrays:
-            return contents.numbers.get(path, node) if leaves.is_number(node) else node
-        return _placed_like(path, arrays.pop(path), node, place)
-
+    restore = functools.partial(_restored_leaf, arrays, contents.scalars, place)
     return paths.unflatten(structure, {path: restore(path, node) for path, node in nodes.items()})
+
+
+def _restored_leaf(
+    arrays: dict[str, np.ndarray], scalars: dict[str, Scalar], place: Place, path: str, like: Any
+) -> Any:
+    if leaves.is_packed_arrays(like):
+        parts, layout = paths.flatten(matching.described(like))
+        parts = {name: _restored_leaf(arrays, scalars, place, paths.join(path, name), x) for name, x in parts.items()}
+        packed = close_packed(paths.unflatten(layout, parts))
+        return jax.tree.map(lambda new, old: jax.device_put(new, placing.sharding_of(old)), packed, like)
+    if path not in arrays:
+        return scalars.get(path, like) if leaves.is_scalar(like) else like
+    return _placed_like(path, arrays.pop(path), like, place)
 
 
 def _placed_like(path: str, array: np.ndarray, like: Any, place: Place) -> Any:

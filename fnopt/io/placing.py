@@ -1,6 +1,5 @@
 """From an array that was read to one that JAX holds."""
 
-import warnings
 from typing import Any
 
 import jax
@@ -37,21 +36,24 @@ def copied(array: np.ndarray, sharding: Sharding | None) -> Any:
     return placed.block_until_ready()
 
 
-def mapped(path: str, array: np.ndarray, sharding: Sharding | None) -> Any:
+def is_misaligned(array: np.ndarray) -> bool:
+    """Whether an array is worth mapping, but lies where JAX must copy it."""
+    return fits_jax(array) and array.nbytes >= LARGE and array.ctypes.data % ALIGNMENT > 0
+
+
+def mapped(array: np.ndarray, sharding: Sharding | None) -> Any:
     """An array that points into its file, on the CPU unless a sharding says otherwise."""
     if not fits_jax(array):
         return array
-    if array.nbytes >= LARGE and array.ctypes.data % ALIGNMENT:
-        warnings.warn(
-            f"{path!r} is copied instead of mapped, because it does not start at a multiple of {ALIGNMENT} "
-            "bytes in its file. Rewrite the file with `fnopt convert`.",
-            stacklevel=2,
-        )
     if sharding is not None:
         return _put(array, sharding)
     if jax.default_backend() == "cpu":
         return jax.device_put(array)
-    with jax.default_device(jax.local_devices(backend="cpu")[0]):
+    try:
+        cpu = jax.local_devices(backend="cpu")[0]
+    except RuntimeError:  # JAX_PLATFORMS leaves the CPU out, so only NumPy can point into the file.
+        return array
+    with jax.default_device(cpu):
         return jax.device_put(array)
 
 

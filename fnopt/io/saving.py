@@ -9,11 +9,13 @@ import numpy as np
 from jax.core import Tracer
 
 from fnopt.io import formats, leaves
-from fnopt.io.contents import Contents, FormatError, to_host
-from fnopt.io.files import FilePath, naming
+from fnopt.io.contents import Contents, FormatError, Unreadable, to_float32, to_host
+from fnopt.io.files import FilePath, naming, warn
 from fnopt.io.formats import dynet, vectors
 from fnopt.params import paths
 from fnopt.params.paths import Pattern, PyTree
+
+_SHOWN = 20
 
 
 def save(
@@ -27,15 +29,17 @@ def save(
     sync: bool = False,
     progress: bool = False,
 ) -> None:
-    """Write a pytree's arrays to a file, each under its path.
+    """Write a pytree's arrays, numbers and strings to a file, each under its path.
 
-    The file is replaced in one step, so a kill or a full disk leaves the previous one whole.
+    The file is replaced in one step, so a kill or a full disk leaves the previous one whole. A warning
+    names any leaf that the file does not keep, other than functions and classes.
 
     Args:
-        path: The file. Its suffix chooses the format, and any unknown suffix means safetensors.
+        path: The file. Its suffix chooses the format, and any unknown suffix means safetensors. A further
+            `.gz`, `.bz2` or `.xz` compresses it.
         tree: Parameters, optimizer state or any other pytree. For word2vec and GloVe it may also be a
             mapping from word to vector.
-        format: `safetensors`, `dynet`, `marian`, `npz`, `cslm`, `word2vec` or `glove`.
+        format: `safetensors`, `dynet`, `marian`, `npz`, `cslm`, `word2vec`, `word2vec-binary` or `glove`.
         tables: A pattern for the lookup tables. DyNet marks them as such. CSLM, word2vec and GloVe hold
             nothing else, so there it chooses what is written.
         words: The word for each row of the one table.
@@ -52,7 +56,7 @@ def save(
     if not isinstance(path, str) and not hasattr(path, "__fspath__"):
         raise TypeError(f"save takes the file's name and then the tree, but got a {type(path).__name__} first.")
     with naming("save", path):
-        target = formats.for_saving(path, format)
+        target = formats.for_saving(path, format, has_words=words is not None)
         if target.only_tables and "words" in target.holds and words is None and _is_word_mapping(tree):
             words, tree = list(tree), {vectors.PATH: _stacked(tree)}
         contents = contents_of(tree, tables)
@@ -61,12 +65,38 @@ def save(
         contents = dataclasses.replace(contents, metadata=_checked_metadata(metadata or {}, target))
         if words is not None:
             contents = with_words(contents, words, target)
-        formats.write(path, target, contents, progress, sync)
+        write(path, target, contents, progress, sync)
+
+
+def write(path: FilePath, target: formats.Format, contents: Contents, progress: bool, sync: bool) -> None:
+    """Write a tree's contents, and then warn of what will not come back. `tables` leaves the rest out on purpose."""
+    formats.write(path, target, contents, progress, sync)
+    losses = []
+    if not (target.only_tables and contents.tables):
+        if contents.unreadable:
+            objects = paths.listing(contents.unreadable, _SHOWN)
+            kinds = ", ".join(sorted({entry.holds for entry in contents.unreadable.values()}))
+            losses.append(
+                f"left out {objects}, since no file holds a {kinds}. Use dicts, lists, arrays, numbers and "
+                "strings, or register the class as a pytree, as with jax.tree_util.register_dataclass"
+            )
+        if contents.scalars and "scalars" not in target.holds:
+            losses.append(
+                f"left out {paths.listing(contents.scalars, _SHOWN)}, since {target.name} files hold no Python "
+                "numbers or strings. Save as safetensors to keep them"
+            )
+    if rounded := target.rounds(contents):
+        losses.append(
+            f"rounded {paths.listing(rounded, _SHOWN)} to float32, which is all that {target.name} files hold. "
+            "Cast them first, or save as safetensors"
+        )
+    if losses:
+        warn("Saving", path, "; and ".join(losses))
 
 
 def contents_of(tree: PyTree, tables: Pattern | None) -> Contents:
-    """A tree's arrays and Python numbers. Other leaves are static, and are not saved."""
-    contents = Contents({})
+    """A tree's arrays, numbers and strings. Its other leaves, unless they are code, are listed as unreadable."""
+    contents = Contents({}, static=leaves.static_fields(tree))
     for path, leaf in leaves.flatten(tree)[0].items():
         if leaves.is_packed_arrays(leaf):
             on_host = jax.tree.map(lambda buffer, path=path: _readable(path, buffer), leaf)
@@ -75,13 +105,15 @@ def contents_of(tree: PyTree, tables: Pattern | None) -> Contents:
                 _add_array(contents, paths.join(path, name), on_host[name])
         elif paths.is_array(leaf):
             _add_array(contents, path, _readable(path, leaf))
-        elif leaves.is_number(leaf):
-            contents.numbers[path] = leaf
-        elif hasattr(leaf, "__array__") or (not path and leaf is tree):
+        elif leaves.is_number(leaf) or (leaves.is_scalar(leaf) and leaf is not tree):
+            contents.scalars[path] = leaf
+        elif (hasattr(leaf, "__array__") and not leaves.is_code(leaf)) or (not path and leaf is tree):
             raise FormatError(
                 f"{repr(path) if path else 'the tree'} is a {type(leaf).__name__}, not a pytree of JAX or "
                 "NumPy arrays. Convert it first"
             )
+        elif not leaves.is_code(leaf):
+            contents.unreadable[path] = Unreadable(type(leaf).__name__)
     contents.tables = paths.match(tables, contents.arrays)
     return contents
 
@@ -146,4 +178,6 @@ def _is_word_mapping(tree: PyTree) -> bool:
 def _stacked(by_word: Mapping[str, Any]) -> np.ndarray:
     if len(widths := {len(vector) for vector in by_word.values()}) > 1:
         raise FormatError(f"the vectors must have one length, but have the lengths {sorted(widths)}")
-    return np.stack([np.asarray(vector) for vector in by_word.values()])
+    table = np.stack([np.asarray(vector) for vector in by_word.values()])
+    only_lists = all(isinstance(vector, list) for vector in by_word.values())  # Python has no float32.
+    return to_float32(table, "a vector") if only_lists and table.dtype.kind == "f" else table

@@ -20,6 +20,7 @@ def convert(*args):
         (MARIAN / "mixed.bin", "x.safetensors"),
         (MARIAN / "mixed.bin", "x.npz"),
         (DATA / "checkpoints" / "version1.safetensors", "x.safetensors"),
+        (DATA / "checkpoints" / "version2.safetensors", "x.safetensors.gz"),
     ],
     ids=lambda value: getattr(value, "name", value),
 )

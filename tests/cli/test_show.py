@@ -1,3 +1,4 @@
+import importlib.metadata
 import subprocess
 import sys
 
@@ -32,9 +33,9 @@ def test_lists_every_array(capsys, format):
 
 def test_prints_the_summary_and_the_numbers_under_a_prefix(tmp_path, capsys):
     part = {"w": np.float32([3, -4]), "key": jax.random.key(0)}
-    fnopt.save(tmp_path / "run", {"a": part | {"step": 7}, "b": np.ones(1)})
+    fnopt.save(tmp_path / "run", {"a": part | {"step": 7, "tag": "x"}, "b": np.ones(1)})
     main(["show", str(tmp_path / "run"), "--prefix", "a"])
-    assert capsys.readouterr().out == f"{fnopt.summary(part)}\nformat: safetensors\nstep = 7\n"
+    assert capsys.readouterr().out == f"{fnopt.summary(part)}\nformat: safetensors\nstep = 7\ntag = 'x'\n"
 
 
 def test_prints_metadata_on_request_and_as_plain_text(tmp_path, capsys):
@@ -58,6 +59,20 @@ def test_a_mistake_is_one_line(tmp_path, capsys):
         assert main(["show", str(path)]) == 1
         out, err = capsys.readouterr()
         assert not out and err.count("\n") == 1 and str(path) in err and cause in err
+
+
+def test_a_warning_is_one_line(tmp_path, capsys):
+    assert main(["show", str(written(tmp_path, b"1 1\n\xe6 2\n"))]) == 0
+    err = capsys.readouterr().err
+    assert err.startswith("fnopt show: Loading") and err.count("\n") == 1
+
+
+def test_runs_in_a_checkout_that_is_not_installed(monkeypatch):
+    def version(name):
+        raise importlib.metadata.PackageNotFoundError(name)
+
+    monkeypatch.setattr(importlib.metadata, "version", version)
+    assert main(["show", str(FILES["dynet"])]) == 0
 
 
 def test_runs_as_a_module_and_reads_a_pipe():

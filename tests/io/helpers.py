@@ -1,5 +1,6 @@
 """Recordings and comparisons that the file tests share."""
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -11,6 +12,13 @@ import fnopt
 
 DATA = Path(__file__).parents[1] / "data"
 DYNET, MARIAN, CSLM = DATA / "dynet" / "files", DATA / "marian", DATA / "cslm"
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Layer:
+    w: object
+    activation: str = dataclasses.field(default="relu", metadata={"static": True})
 
 
 def recorded(path):

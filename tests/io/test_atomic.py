@@ -1,4 +1,5 @@
 import errno
+import fcntl
 import os
 import resource
 import signal
@@ -56,11 +57,20 @@ def test_a_full_disk_leaves_the_previous_file_and_nothing_else(tmp_path, format)
 
 def test_sync_reaches_the_disk_before_the_rename(tmp_path, monkeypatch):
     path, seen = tmp_path / "run", []
+    monkeypatch.delattr(fcntl, "F_FULLFSYNC", raising=False)
     monkeypatch.setattr(os, "fsync", lambda descriptor: seen.append((path.exists(), os.fstat(descriptor))))
     fnopt.save(path, OLD, sync=True)
     (exists_first, file), (exists_then, folder) = seen
     assert (exists_first, file.st_size) == (False, path.stat().st_size)
     assert exists_then and stat.S_ISDIR(folder.st_mode)
+
+
+def test_sync_flushes_the_drives_cache_on_macos(tmp_path, monkeypatch):
+    commands = []
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr(fcntl, "fcntl", lambda descriptor, command: commands.append(command))
+    fnopt.save(tmp_path / "run", OLD, sync=True)
+    assert commands == [51, 51]
 
 
 def test_links_and_permissions_stay(tmp_path):

@@ -19,7 +19,7 @@ from hypothesis.extra import numpy as arrays
 
 import fnopt
 from fnopt.sparse.rows import Rows
-from tests.io.helpers import DATA, assert_not_saved, assert_refused, assert_same, bits, written
+from tests.io.helpers import DATA, Layer, assert_not_saved, assert_refused, assert_same, bits, written
 
 DTYPES = """bool int2 int4 int8 int16 int32 int64 uint2 uint4 uint8 uint16 uint32 uint64 float4_e2m1fn
 float8_e3m4 float8_e4m3 float8_e4m3b11fnuz float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz
@@ -169,6 +169,38 @@ def test_prefix_takes_whole_parts_of_a_path(path):
     assert_refused(path, "nothing lies under 'en'.*'enc/w'", prefix="en")
 
 
+def test_prefix_takes_the_dotted_names_of_pytorch(path):
+    names = ["embeddings.word.weight", "embeddings.norm", "embeddings2.weight"]
+    safetensors.numpy.save_file({name: np.float32([n]) for n, name in enumerate(names)}, path)
+    for prefix in ("embeddings", "embeddings."):
+        assert_same(dict(fnopt.load(path, prefix=prefix)), {"word.weight": np.float32([0]), "norm": np.float32([1])})
+    assert_same(fnopt.load(path, like=jnp.ones(1), prefix="embeddings.word"), np.float32([0]))
+    assert_refused(path, "nothing lies under", prefix="embed")
+
+
+@pytest.mark.parametrize("space", [b" ", b"\n\t \r", b" " * 300])
+def test_white_space_may_precede_the_header(tmp_path, space):
+    path = written(tmp_path, with_header(space + json.dumps({"w": ENTRY}).encode(), np.float32(3).tobytes()))
+    assert_same(dict(fnopt.load(path)), safetensors.numpy.load_file(path))
+
+
+@pytest.mark.parametrize("dtype", ["e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"])
+def test_float8_has_the_code_of_the_safetensors_library(path, dtype):
+    array = np.array([0.5, 2], f"float8_{dtype}")
+    spec = safetensors.TensorSpec(dtype=array.dtype.name, shape=[2], data_ptr=array.ctypes.data, data_len=2)
+    theirs = safetensors.serialize({"x": spec})
+    fnopt.save(path, {"x": array})
+    assert safetensors.deserialize(path.read_bytes()) == safetensors.deserialize(theirs)
+    assert_same(fnopt.load(written(path.parent, theirs))["x"], array)
+
+
+def test_a_packed_tensor_does_not_hide_the_others(tmp_path):
+    packed = {"dtype": "F4", "shape": [4], "data_offsets": [4, 6]}
+    path = written(tmp_path, with_header({"w": ENTRY, "q": packed}, bytes(6)))
+    with pytest.warns(UserWarning, match="'q' holds the packed dtype F4"):
+        assert list(fnopt.load(path)) == ["w"]
+
+
 def test_a_bare_array(path):
     fnopt.save(path, jnp.arange(3))
     assert_same(fnopt.load(path, like=jnp.zeros(3, int)), jnp.arange(3))
@@ -211,7 +243,7 @@ def test_metadata_words_and_tables_are_kept(path):
     words, table = fnopt.io.load_vectors(path, mmap=True)
     assert (words, table.tolist()) == (["new york", "猫"], [[1, 0], [0, 1]])
     with safetensors.safe_open(path, "numpy") as file:
-        assert file.metadata().items() >= (note | {"fnopt.version": "1"}).items()
+        assert file.metadata().items() >= (note | {"fnopt.version": "2"}).items()
 
 
 def test_saving_holds_at_most_one_leaf_twice(path):
@@ -250,7 +282,7 @@ ENTRY = {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}
     ("data", "cause"),
     [
         (b"", "empty"),
-        (with_header({"__metadata__": {"fnopt.version": "2"}}), "version '2'.*upgrade"),
+        (with_header({"__metadata__": {"fnopt.version": "3"}}), "version '3'.*upgrade"),
         (struct.pack("<Q", 1 << 50) + b"{}", "truncated.*the header needs"),
         (with_header({"w": ENTRY | {"shape": [1 << 40]}}, bytes(4)), "truncated.*'w' needs"),
         (with_header({"w": ENTRY | {"shape": [-1]}}, bytes(4)), "impossible shape"),
@@ -293,3 +325,19 @@ def test_a_checkpoint_of_version_1_still_opens():
         ["a", "b", "ü"],
         {"note": "text"},
     )
+
+
+def test_version_1_has_no_strings_and_leaves_those_of_like():
+    like = {"embedding": np.zeros((3, 2), "f"), "half": np.zeros(2, "bfloat16"), "nibbles": np.zeros(2, "int4")}
+    like |= {"phase": np.zeros(1, complex), "name": "mine"}
+    assert fnopt.load(DATA / "checkpoints" / "version1.safetensors", like, prefix="params")["name"] == "mine"
+
+
+def test_a_checkpoint_of_version_2_still_opens():
+    path = DATA / "checkpoints" / "version2.safetensors"
+    like = {"layer": Layer(np.zeros(2, "float8_e8m0fnu"), "relu"), "users": ["", ""], "epoch": 0}
+    loaded = fnopt.load(path, like)
+    assert (loaded["users"], loaded["epoch"]) == (["alice", "böb"], 12)
+    assert_same(loaded["layer"].w, np.array([0.5, 4], "float8_e8m0fnu"))
+    with pytest.warns(UserWarning, match="'layer/activation' is 'relu' in the file and 'tanh' in `like`"):
+        fnopt.load(path, like | {"layer": Layer(like["layer"].w, "tanh")})

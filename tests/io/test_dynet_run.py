@@ -81,6 +81,25 @@ def test_a_large_table_under_decay_goes_to_dynets_files_and_back(tmp_path):
         np.testing.assert_allclose(read(*ends[1])["E"], read(*ends[0])["E"], atol=5e-6)
 
 
+def test_parameters_that_the_state_lacks_start_at_zero(tmp_path):
+    _, known, before = resumed(ADAM)
+    late = {"late": np.ones(2, np.float32), "F": np.ones((3, 2), np.float32)}
+    fnopt.save(tmp_path / "model", {path: known[path] for path in "WbE"} | late, "dynet", tables=["E", "F"])
+    _, params, state = load_dynet_run(tmp_path / "model", ADAM)
+    assert set(params) == {*known, *late}
+    for label, slots in before.slots.items():
+        assert_same({path: state.slots[label][path] for path in slots}, slots)
+    assert not any(state.slots["adam"][path][slot].any() for path in late for slot in ("mu", "nu"))
+
+
+def test_the_average_may_cover_fewer_parameters_than_the_slots(tmp_path):
+    lines = ADAM.read_bytes().replace(b"#MA# 2 1", b"#MA# 1 1").splitlines(keepends=True)
+    path = written(tmp_path, b"".join(lines[:5] + lines[6:]))
+    opt, params, state = load_dynet_run(ADAM.with_suffix(".model"), path)
+    averages, whole = opt.averaged(params, state), opt.averaged(*resumed(ADAM)[1:])
+    assert_same(dict(averages), dict(whole) | {"b": params["b"]})
+
+
 def test_the_resumed_state_can_be_donated():
     opt, params, state = resumed(ADAM)
     step = fnopt.train_step(lambda p: p["E"][jnp.array([1])].sum() + p["W"].sum(), opt)
@@ -122,7 +141,7 @@ def test_bad_files(tmp_path, old, new, cause):
 def test_a_state_that_cannot_be_resumed_is_refused(tmp_path):
     swapped = written(tmp_path, ADAM.read_bytes().replace(b"Exponential +0", b"Exponential +1"))
     for model, trainer, cause in [
-        ("nested.model", ADAM, "2 dense parameters and 1 tables, but the model has 7 and 1"),
+        ("extremes.model", ADAM, "2 dense parameters and 1 tables, but the model has 1 and 0"),
         ("trainer_eg.model", ADAM, r"'W' has 6 values, not the shape \(5,\)"),
         ("trainer_adam.model", swapped, "while swapped"),
     ]:

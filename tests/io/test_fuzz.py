@@ -13,7 +13,7 @@ from fnopt.io import formats
 from tests.io.helpers import CSLM, DATA, DYNET, MARIAN, written
 
 BINARY = [
-    DATA / "checkpoints" / "version1.safetensors",
+    *sorted((DATA / "checkpoints").glob("version?.safetensors")),
     *(MARIAN / name for name in ("unpadded.bin", "float32.bin", "float32.npz")),
     *(CSLM / f"{name}.mach" for name in ("language_model", "two_tables", "version1", "version3")),
 ]
@@ -65,10 +65,16 @@ def sample(source, folder):
     if source == "compressed":
         np.savez_compressed(folder / "sample.npz", a=np.arange(50.0), b=np.eye(3, dtype=np.int8))
         return (folder / "sample.npz").read_bytes()
+    if source in ("a.bin", "a.vec.gz"):
+        fnopt.save(folder / source, np.eye(5, dtype=np.float32), words=list("abcde"))
+        return (folder / source).read_bytes()
     return b"6 3\n" + TEXT[-1].read_bytes() if source == "word2vec" else source.read_bytes()
 
 
-@pytest.mark.parametrize("source", [*BINARY, *TEXT, "compressed", "word2vec"], ids=lambda x: getattr(x, "name", x))
+@pytest.mark.filterwarnings("ignore:Loading:UserWarning")
+@pytest.mark.parametrize(
+    "source", [*BINARY, *TEXT, "compressed", "word2vec", "a.bin", "a.vec.gz"], ids=lambda x: getattr(x, "name", x)
+)
 def test_mutations_give_a_result_or_the_error_and_allocate_little(tmp_path, source):
     data, rng = sample(source, tmp_path), random.Random(0)
     assert outcome(tmp_path, data) == "result"

@@ -1,3 +1,4 @@
+import functools
 import gc
 import sys
 from pathlib import Path
@@ -46,6 +47,42 @@ def test_large_arrays_point_into_the_read_only_file(tmp_path, name):
 def test_marians_own_file_is_mapped():
     path = (MARIAN / "float32.bin").resolve()
     assert all(mapped_permissions(array, path) for array in fnopt.load(path, mmap=True).values())
+
+
+@linux_only
+@pytest.mark.parametrize("name", ["run.safetensors", "model.bin", "table.mach", "table.npz", "table.model"])
+def test_nothing_stays_mapped_unless_that_was_asked_for(tmp_path, name):
+    path, tree = tmp_path / name, {"E": np.ones((64, 16), np.float32)}
+    fnopt.save(path, tree)
+    sharding = jax.NamedSharding(jax.make_mesh((8,), ("x",)), jax.P("x"))
+    likes = [None, tree, {"E": jax.ShapeDtypeStruct((64, 16), "float32", sharding=sharding)}, {"E": np.ones(1)}]
+    gc.disable()
+    try:
+        for call in [*(functools.partial(fnopt.load, like=like) for like in likes), fnopt.io.describe]:
+            try:
+                kept = call(path)
+            except fnopt.io.FormatError as error:
+                kept = error
+            assert str(path) not in Path("/proc/self/maps").read_text(), kept
+    finally:
+        gc.enable()
+
+
+def test_without_a_cpu_backend_numpy_points_into_the_file(tmp_path, monkeypatch):
+    def no_backend(backend):
+        raise RuntimeError(f"Unknown backend {backend}")
+
+    fnopt.save(tmp_path / "run", {"E": np.float32([1, 2])})
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(jax, "local_devices", no_backend)
+    table = fnopt.load(tmp_path / "run", mmap=True)["E"]
+    assert table.tolist() == [1, 2] and not table.flags.owndata and not table.flags.writeable
+
+
+def test_a_compressed_checkpoint_is_read_instead_of_mapped(tmp_path):
+    fnopt.save(tmp_path / "run.gz", {"E": np.float32([1, 2])})
+    with pytest.warns(UserWarning, match="instead of mapped, because it is compressed"):
+        assert fnopt.load(tmp_path / "run.gz", mmap=True)["E"].tolist() == [1, 2]
 
 
 def test_padded_files_open_in_the_safetensors_library(tmp_path):

@@ -121,6 +121,26 @@ def test_nothing_is_unpickled(tmp_path):
     assert_refused(tmp_path / "model.pt", "Pickles")
 
 
+@pytest.mark.parametrize("other", ["text", b"bytes", np.array([Trap()]), np.zeros(1, "i4,f4"), np.datetime64(0, "s")])
+def test_a_member_that_is_not_numbers_does_not_hide_the_others(tmp_path, other):
+    path, wanted = tmp_path / "in.npz", {"w": np.float32([1, 2])}
+    np.savez(path, other=other, **wanted)
+    assert_same(fnopt.load(path, like=wanted), wanted)
+    assert_same(dict(fnopt.load(path, prefix="w")), wanted)
+    with pytest.warns(UserWarning, match="left out.*'other' holds"):
+        assert_same(dict(fnopt.load(path)), wanted)
+    assert_refused(path, "'other' is float32 in `like`, but in the file it holds", like=wanted | {"other": wanted["w"]})
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn"])
+def test_like_supplies_a_dtype_that_numpy_saved_as_raw_bytes(tmp_path, dtype):
+    path, tree = tmp_path / "in.npz", {"x": np.array([[1.5, -2], [3, 4]], dtype).T}
+    np.savez(path, **tree)
+    assert_same(fnopt.load(path, like=tree), tree)
+    assert_refused(path, f"'x' holds raw bytes.*{dtype[:6]}")
+    assert_refused(path, dtype[:6], like={"x": np.zeros((2, 2), np.float16)})
+
+
 def test_an_archive_member_that_claims_too_much(tmp_path):
     header = io.BytesIO()
     np.lib.format.write_array_header_1_0(header, {"descr": "<f4", "fortran_order": False, "shape": (1 << 40,)})
@@ -138,4 +158,4 @@ def test_what_marian_cannot_hold_is_refused(tmp_path, name):
     assert_not_saved(path, {"special:x": np.ones(1)}, "cannot name a parameter")
     assert_not_saved(path, {}, "cannot hold the metadata 'note'", metadata={"note": ""})
     assert_not_saved(path, {}, "zero byte", metadata={YAML: "a\0b"})
-    assert_not_saved(path, {"E": np.ones((1, 1))}, "cannot hold words", words=["a"])
+    assert_not_saved(path, {"E": np.ones((1, 1))}, "cannot hold words", words=["a"], format="marian")

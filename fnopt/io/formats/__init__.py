@@ -1,16 +1,22 @@
-"""The table of file formats: how each is recognized, and what it can hold."""
+"""The formats of other tools, one module each, and here the table of how each is recognized and what it holds.
+
+Every module reads into `Contents` and writes from it. `vectors.py` and `marian.py` are good ones to start with.
+"""
 
 import dataclasses
-import os
 from collections.abc import Callable
 from typing import Any, BinaryIO
 
-from fnopt.io import checkpoint
-from fnopt.io.contents import Advance, Contents, FormatError
-from fnopt.io.files import Data, FilePath, replacing
-from fnopt.io.formats import cslm, dynet, dynet_trainer, marian, npz, text, vectors
+import numpy as np
+
+from fnopt.io import checkpoint, compression
+from fnopt.io.contents import Advance, Contents, FormatError, blocks
+from fnopt.io.files import Data, FilePath, map_file, replacing, warn
+from fnopt.io.formats import cslm, dynet, dynet_trainer, marian, npz, text, unsupported, vectors, vectors_binary
 from fnopt.io.progress import progress_bar
 from fnopt.params import paths
+
+_HEAD = 1 << 20  # A format is recognized by this many bytes.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,11 +31,21 @@ class Format:
     is_text: bool = False
     mappable: bool = False
     only_tables: bool = False
+    only_float32: bool = False
     holds: tuple[str, ...] = ()
     metadata_prefix: str | None = None  # The metadata that it keeps has names that start with this.
 
     def keeps_metadata(self, name: str) -> bool:
         return self.metadata_prefix is not None and name.startswith(self.metadata_prefix)
+
+    def written(self, contents: Contents) -> dict[str, Any]:
+        """The arrays that go into a file of this format."""
+        return contents.matrices() if self.only_tables else contents.arrays
+
+    def rounds(self, contents: Contents) -> list[str]:
+        """The paths of the arrays in which writing changes a value."""
+        arrays = self.written(contents) if self.only_float32 else {}
+        return [path for path, array in arrays.items() if array.dtype.itemsize > 4 and not _fits_float32(array)]
 
 
 def _of(module: object, name: str, *suffixes: str, **traits: Any) -> Format:
@@ -37,24 +53,26 @@ def _of(module: object, name: str, *suffixes: str, **traits: Any) -> Format:
     return Format(name, recognizes, read, write, suffixes, **traits)
 
 
-_VECTORS: dict[str, Any] = {"is_text": True, "only_tables": True, "holds": ("words",)}
+_VECTORS: dict[str, Any] = {"only_tables": True, "only_float32": True, "holds": ("words",)}
 
 # In the order in which they are tried on a file.
 FORMATS = {
     format.name: format
     for format in (
         _of(npz, "npz", ".npz", metadata_prefix=marian.SPECIAL),
-        _of(cslm, "cslm", ".mach", mappable=True, only_tables=True),
-        _of(checkpoint, "safetensors", mappable=True, holds=("words", "keys", "numbers"), metadata_prefix=""),
+        _of(cslm, "cslm", ".mach", mappable=True, only_tables=True, only_float32=True),
+        _of(checkpoint, "safetensors", mappable=True, holds=("words", "keys", "scalars"), metadata_prefix=""),
         _of(marian, "marian", ".bin", mappable=True, metadata_prefix=marian.SPECIAL),
-        _of(dynet, "dynet", ".model", ".dynet", is_text=True),
-        _of(dynet_trainer, "dynet-trainer", is_text=True, metadata_prefix=dynet_trainer.SETTINGS),
+        _of(vectors_binary, "word2vec-binary", **_VECTORS),
+        _of(dynet, "dynet", ".model", ".dynet", is_text=True, only_float32=True),
+        _of(dynet_trainer, "dynet-trainer", is_text=True, only_float32=True, metadata_prefix=dynet_trainer.SETTINGS),
         Format(
             "word2vec",
             vectors.recognizes_word2vec,
             vectors.read_word2vec,
             vectors.write_word2vec,
             (".vec", ".word2vec", ".txt"),
+            is_text=True,
             **_VECTORS,
         ),
         Format(
@@ -63,16 +81,10 @@ FORMATS = {
             vectors.read_glove,
             vectors.write_glove,
             (".glove",),
+            is_text=True,
             **_VECTORS,
         ),
     )
-}
-
-_REFUSED = {
-    b"\x1f\x8b": "it is compressed with gzip. Unpack it first",
-    b"\x93NUMPY": "it is a single NumPy array, which has no name. Read it with numpy.load",
-    b"version https://git-lfs": "it is a Git LFS pointer. Fetch the real file with `git lfs pull`",
-    **{b"\x80%c" % protocol: "it is a pickle, and nothing is ever unpickled" for protocol in range(2, 6)},
 }
 
 
@@ -82,21 +94,41 @@ def named(name: str) -> Format:
     return FORMATS[name]
 
 
-def for_saving(path: FilePath, name: str | None) -> Format:
+def for_saving(path: FilePath, name: str | None, has_words: bool = False) -> Format:
     """The format of that name, or else the one that the suffix stands for, or else safetensors."""
-    suffix = os.path.splitext(path)[1].lower()
-    by_suffix = (format.name for format in FORMATS.values() if suffix in format.suffixes)
-    return named(next(by_suffix, "safetensors") if name is None else name)
+    if name is not None:
+        return named(name)
+    suffix = compression.inner_suffix(path)
+    if suffix == ".bin" and has_words:  # Marian and word2vec share the suffix, and Marian has no words.
+        return FORMATS["word2vec-binary"]
+    return next((format for format in FORMATS.values() if suffix in format.suffixes), FORMATS["safetensors"])
 
 
-def read(data: Data, name: str | None = None, progress: bool = False) -> tuple[Format, Contents]:
-    """Parse a file's bytes as the format of that name, or else as the one that they look like."""
-    if not len(data):
-        raise FormatError("it is empty")
-    format = _recognized(data) if name is None else named(name)
+def open_file(path: FilePath, name: str | None) -> Data:
+    """A file's bytes: mapped, or in memory if it is compressed. `name` is its format, if that is known."""
+    data = map_file(path)
+    head = data[:_HEAD]
+    if (codec := compression.codec_of(head)) is None or checkpoint.recognizes(head):
+        return data
+    _identified(compression.decompressed(data, codec, _HEAD), name)  # An unknown file is not worth unpacking.
+    return compression.decompressed(data, codec)
+
+
+def read(data: Data, name: str | None = None, progress: bool = False, path: FilePath = "") -> tuple[Format, Contents]:
+    """Parse the bytes of the file at `path` as the format of that name, or else as the one that they look like."""
+    format = _identified(data[:_HEAD], name)
     data = text.normalized(data) if format.is_text else data
     with progress_bar(progress, "reading", len(data)) as advance:
-        return format, format.read(data, advance)
+        contents = format.read(data, advance)
+    if name is None and format.name == "glove" and compression.inner_suffix(path) not in format.suffixes:
+        vectors.check_guess(contents)
+    for doubt in contents.doubts:
+        warn("Loading", path, doubt)
+    return format, contents
+
+
+def read_file(path: FilePath, name: str | None) -> tuple[Format, Contents]:
+    return read(open_file(path, name), name, path=path)
 
 
 def write(path: FilePath, format: Format, contents: Contents, progress: bool, sync: bool) -> None:
@@ -104,22 +136,28 @@ def write(path: FilePath, format: Format, contents: Contents, progress: bool, sy
         raise FormatError(
             f"{format.name} files cannot hold the keys {paths.listing(contents.key_impls)}. Leave them out"
         )
-    arrays = contents.matrices() if format.only_tables else contents.arrays
-    total = sum(array.nbytes for array in arrays.values())
-    with progress_bar(progress, "writing", total) as advance, replacing(path, sync) as file:
-        format.write(file, contents, advance)
+    total = sum(array.nbytes for array in format.written(contents).values())
+    with (
+        progress_bar(progress, "writing", total) as advance,
+        replacing(path, sync) as file,
+        compression.compressing(file, path) as stream,
+    ):
+        format.write(stream, contents, advance)
 
 
-def _recognized(data: Data) -> Format:
-    head = data[:4096]
-    for format in FORMATS.values():
-        if not format.is_text and format.recognizes(head):
-            return format
-    for magic, reason in _REFUSED.items():
-        if head.startswith(magic):
-            raise FormatError(reason)
-    first = next(text.lines(text.normalized(data)), None)
-    head = bytes(first.text[:4096]) if first else b""
+def _identified(head: bytes, name: str | None) -> Format:
+    """The format of a file that starts with these bytes. `word2vec` names both its text and its binary form."""
+    if not head:
+        raise FormatError("it is empty")
+    binary = next((format for format in FORMATS.values() if not format.is_text and format.recognizes(head)), None)
+    if binary is None:
+        unsupported.refuse(head)
+    elif name is None or (name, binary.name) == ("word2vec", "word2vec-binary"):
+        return binary
+    if name is not None:
+        return named(name)
+    start = text.normalized(head, errors="ignore")
+    head = start[first.end - len(first.text) :] if (first := next(text.lines(start), None)) else b""
     for format in FORMATS.values():
         if format.is_text and format.recognizes(head):
             return format
@@ -127,3 +165,9 @@ def _recognized(data: Data) -> Format:
         f"it is truncated, corrupt, or in none of the formats {', '.join(sorted(FORMATS))}. "
         f"It starts with {text.shown(head)}"
     )
+
+
+def _fits_float32(array: Any) -> bool:
+    pieces = blocks(array, lambda count: None)
+    with np.errstate(all="ignore"):
+        return all(np.array_equal(piece.astype(np.float32), piece, equal_nan=True) for piece in pieces)

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from fnopt.interop import presets
-from fnopt.io import formats, placing
+from fnopt.io import compression, formats, placing
 from fnopt.io.contents import Contents, FormatError, to_host
-from fnopt.io.files import FilePath, map_file, naming, replacing
+from fnopt.io.files import FilePath, naming, replacing, unmapping
 from fnopt.io.formats import dynet, dynet_trainer
 from fnopt.io.formats.dynet_trainer import AVERAGE, CYCLE, SETTINGS, TRAINERS, Settings, slot_path
-from fnopt.io.saving import contents_of, in_dynet_order
+from fnopt.io.saving import contents_of, in_dynet_order, write
 from fnopt.optim.optimizer import Optimizer
 from fnopt.optim.stage import SCALARS, Stage
 from fnopt.optim.state import State
@@ -58,10 +58,10 @@ def load_dynet_run(model: FilePath, trainer: FilePath, **options: Any) -> tuple[
         **options: For `presets.dynet`, above all what DyNet does not save: `weight_decay`, `sparse`, and for
             cyclical SGD `learning_rate_min`, `learning_rate_max`, `step_size` and `gamma`.
     """
-    with naming("load", model):
-        weights = formats.read(map_file(model), "dynet")[1]
-    with naming("load", trainer):
-        saved = formats.read(map_file(trainer), "dynet-trainer")[1]
+    with naming("load", model), unmapping():
+        weights = formats.read_file(model, "dynet")[1]
+    with naming("load", trainer), unmapping():
+        saved = formats.read_file(trainer, "dynet-trainer")[1]
         settings = json.loads(saved.metadata[SETTINGS])
         _check_resumable(settings, saved, weights)
         opt = _optimizer(settings, options)
@@ -88,10 +88,11 @@ def save_dynet_run(
     with contextlib.ExitStack() as unfinished:
         with naming("save", trainer):
             file = unfinished.enter_context(replacing(trainer))
-            dynet_trainer.write(file, _trainer_contents(opt, settled, state, weights), lambda count: None)
+            with compression.compressing(file, trainer) as stream:
+                dynet_trainer.write(stream, _trainer_contents(opt, settled, state, weights), lambda count: None)
             file.flush()
         with naming("save", model):
-            formats.write(model, formats.named("dynet"), weights, progress=False, sync=False)
+            write(model, formats.named("dynet"), weights, progress=False, sync=False)
 
 
 def _counts(weights: Contents) -> dict[str, int]:
@@ -125,7 +126,7 @@ def _labels(opt: Optimizer) -> dict[str, tuple[str, Stage]]:
 
 def _check_resumable(settings: Settings, saved: Contents, weights: Contents) -> None:
     counts = _counts(weights)
-    if settings["steps"] and any(settings[kind] != count for kind, count in counts.items()):
+    if settings["steps"] and any(settings[kind] > count for kind, count in counts.items()):
         raise FormatError(
             f"it is for {settings['dense']} dense parameters and {settings['table']} tables, but the model has "
             f"{counts['dense']} and {counts['table']}"
@@ -166,17 +167,21 @@ def _resumed(opt: Optimizer, state: State, settings: Settings, saved: Contents, 
             raise FormatError(f"its slot {slot!r} for {path!r} has {values.size:,} values, not the shape {shape}")
         return placing.copied(dynet.from_stored(values * np.float32(factor), shape, kind == "table"), None)
 
+    def saved_places(slot: str) -> list[tuple[str, str, int]]:
+        """Parameters that were added after DyNet last sized this slot have none, and keep their fresh state."""
+        return [place for place in _positions(weights) if slot_path(slot, *place[1:]) in saved.arrays]
+
     rule = parts["rule"][0]
     state.stages[rule]["count"] = jnp.int32(steps)
     for slot, name in _RULES[settings["trainer"]].slots.items():
-        for place in _positions(weights):
+        for place in saved_places(slot):
             if name in (own := state.slots[rule][place[0]]):  # Without momentum there is no velocity.
                 own[name] = stored(slot, *place, _sign(slot))
     if AVERAGE in parts and settings["mode"] != "None" and (samples := settings["samples"]):
         label = parts[AVERAGE][0]
         mass = 1 - settings["beta"] ** samples if settings["mode"] == "Exponential" else 1
         state.stages[label]["count"] = jnp.int32(steps)
-        for place in _positions(weights):
+        for place in saved_places(AVERAGE):
             own = state.slots[label][place[0]]
             own["value"] = stored(AVERAGE, *place, 1 / mass)  # fnopt keeps the average debiased.
             own["seen"], own[SCALARS]["samples"] = own["seen"] + samples, jnp.int32(samples)

@@ -63,13 +63,12 @@ def read(data: Data, advance: Advance) -> Contents:
     if flag.text not in (b"[MA:TRUE]", b"[MA:FALSE]"):
         raise FormatError(f"{flag.where} should be [MA:TRUE] or [MA:FALSE], but is {text.shown(flag.text)}")
     if flag.text == b"[MA:TRUE]":
-        reader.section(reader.line("the averages"), ("MA",), counts)
-        reader.slots((AVERAGE,), counts)
+        reader.slots((AVERAGE,), reader.section(reader.line("the averages"), ("MA",), counts)[1])
     if header := next(reader.lines, None):
         names = {trainer.tag: name for name, trainer in TRAINERS.items() if trainer.tag}
-        settings["trainer"] = names[reader.section(header, tuple(names), counts)[0]]
-        trainer = TRAINERS[settings["trainer"]]
-        reader.slots(trainer.slots, counts)
+        tag, with_slots = reader.section(header, tuple(names), counts)
+        settings["trainer"], trainer = names[tag], TRAINERS[names[tag]]
+        reader.slots(trainer.slots, with_slots)
         settings |= _parse_fields(last := reader.line("the hyperparameters"), trainer.fields)
         if trainer.fields[-1] not in _FLAGS:
             dynet.check_complete(data, last)
@@ -88,8 +87,9 @@ def write(file: BinaryIO, contents: Contents, advance: Advance) -> None:
 
 def _write(file: BinaryIO, contents: Contents, settings: Settings, advance: Advance) -> None:
     def section(tag: str, slots: tuple[str, ...]) -> None:
-        file.write(b"#%s# %d %d\n" % (tag.encode(), settings["dense"], settings["table"]))
-        for tag_of_array, path in _slot_order(slots, settings):
+        counts = {kind: _count(contents, slots[0], kind) if slots else settings[kind] for kind in _TAGS}
+        file.write(b"#%s# %d %d\n" % (tag.encode(), counts["dense"], counts["table"]))
+        for tag_of_array, path in _slot_order(slots, counts):
             file.write(b"%s %d " % (tag_of_array, contents.arrays[path].size))
             text.write_values(file, path, contents.arrays[path], advance)
 
@@ -102,6 +102,10 @@ def _write(file: BinaryIO, contents: Contents, settings: Settings, advance: Adva
     if trainer.tag:
         section(trainer.tag, trainer.slots)
         file.write(_format_fields(settings, trainer.fields))
+
+
+def _count(contents: Contents, slot: str, kind: str) -> int:
+    return sum(path.startswith(f"{slot}/{kind}/") for path in contents.arrays)
 
 
 def _slot_order(slots: tuple[str, ...], counts: Settings) -> Iterator[tuple[bytes, str]]:
@@ -156,12 +160,12 @@ class _Reader:
         return line
 
     def section(self, line: text.Line, tags: tuple[str, ...], counts: Settings | None = None) -> tuple[str, Settings]:
-        """A line with a tag and the numbers of dense parameters and tables."""
+        """A line with a tag and the numbers of dense parameters and tables, which are at most `counts`."""
         header = _SECTION.fullmatch(line.text)
         if not header or header[1].decode() not in tags:
             raise FormatError(f"{line.where} should name one of {', '.join(tags)}, but is {text.shown(line.text)}")
         found = {"dense": int(header[2]), "table": int(header[3])}
-        if counts not in (None, found):
+        if counts and any(found[kind] > counts[kind] for kind in found):
             raise FormatError(f"it is corrupt: {line.where} counts other parameters than the first line")
         return header[1].decode(), found
 

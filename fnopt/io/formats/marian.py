@@ -25,7 +25,7 @@ _CODES = {name: code for code, name in _DTYPES.items()}
 
 def recognizes(head: bytes) -> bool:
     """There is no magic string, but the first eight bytes are a small version number."""
-    return head[1:8] == bytes(7) and head[0] > 0
+    return head[1:8] == bytes(7) and 0 < head[0] < 16
 
 
 def read(data: Data, advance: Advance) -> Contents:

@@ -1,6 +1,5 @@
 """NumPy archives, which are also Marian's usual models. Nothing in them is unpickled."""
 
-import io
 import math
 import tokenize
 import warnings
@@ -11,13 +10,16 @@ from typing import IO, BinaryIO
 import numpy as np
 from numpy.lib import format as npy
 
-from fnopt.io.contents import Advance, Contents, FormatError, blocks, checked_shape, encoded, to_host
+from fnopt.io.binary import Stream
+from fnopt.io.contents import Advance, Contents, FormatError, Unreadable, blocks, checked_shape, encoded, to_host
 from fnopt.io.files import Data
 from fnopt.io.formats import marian
+from fnopt.params import paths
 
 _SUFFIX = ".npy"
 _END = b"PK\x05\x06"
 _PLAIN_KINDS = "biufc"
+_RAW_KINDS = {1: "float8 and int4", 2: "bfloat16"}
 _PIECE = 1 << 22
 _MAX_EXPANSION = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1032}
 _HEADER_READERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
@@ -36,25 +38,6 @@ _DAMAGE = (
 )
 
 
-class _Reader(io.RawIOBase):
-    """Bytes as a file, without the copy that `io.BytesIO` makes of a map."""
-
-    def __init__(self, data: Data) -> None:
-        self.data, self.position = data, 0
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self.position = max(0, offset + (0, self.position, len(self.data))[whence])
-        return self.position
-
-    def read(self, size: int = -1) -> bytes:
-        piece = self.data[self.position : self.position + size if size >= 0 else None]
-        self.position += len(piece)
-        return piece
-
-
 def recognizes(head: bytes) -> bool:
     return head.startswith((b"PK\x03\x04", _END))
 
@@ -62,12 +45,18 @@ def recognizes(head: bytes) -> bool:
 def read(data: Data, advance: Advance) -> Contents:
     contents = Contents({})
     try:
-        with zipfile.ZipFile(_Reader(data)) as archive:
+        with zipfile.ZipFile(Stream(data)) as archive:
             _check_members(archive.infolist(), data)
             for member in archive.infolist():
                 path = member.filename.removesuffix(_SUFFIX)
                 with archive.open(member) as stream:
-                    contents.add(path, _read_array(stream, path, member.file_size))
+                    entry = _read_member(stream, path, member)
+                    while stream.read(_PIECE):  # The checksum tells a damaged member from one that is passed over.
+                        pass
+                if isinstance(entry, Unreadable):
+                    contents.unreadable[path] = entry
+                else:
+                    contents.add(path, entry)
                 advance(member.compress_size)
     except FormatError:
         raise
@@ -96,12 +85,14 @@ def _check_members(members: list[zipfile.ZipInfo], data: Data) -> None:
     end = data.rfind(_END, 0)
     if int.from_bytes(data[end + 10 : end + 12], "little") not in (len(members) & 0xFFFF, 0xFFFF):
         raise FormatError("it is corrupt: its directory lacks some of its members")
-    for member in members:
-        if not member.filename.endswith(_SUFFIX):
+    names = [member.filename for member in members]
+    if names and not any(name.endswith(_SUFFIX) for name in names):
+        if any(name.endswith("data.pkl") for name in names):
             raise FormatError(
-                f"it is a zip archive with the member {member.filename!r}, which is not a NumPy array. "
-                "Pickles, such as PyTorch's files, are never opened: export them as safetensors"
+                "it is a zip archive that PyTorch saved. Pickles are never opened: export it as safetensors"
             )
+        raise FormatError(f"it is a zip archive of {paths.listing(names, 3)}, with no NumPy array. Unzip it first")
+    for member in members:
         if member.file_size > member.compress_size * _MAX_EXPANSION.get(member.compress_type, 0):
             raise FormatError(
                 f"{member.filename!r} claims {member.file_size:,} bytes, more than the file holds, "
@@ -111,17 +102,26 @@ def _check_members(members: list[zipfile.ZipInfo], data: Data) -> None:
         raise FormatError("it is truncated or corrupt: its members claim more bytes than the file holds")
 
 
-def _read_array(stream: IO[bytes], path: str, member_size: int) -> np.ndarray:
-    if (version := npy.read_magic(stream)) not in _HEADER_READERS:
-        raise FormatError(f"{path!r} has version {version} of NumPy's format, which is not for plain arrays")
+def _read_member(stream: IO[bytes], path: str, member: zipfile.ZipInfo) -> np.ndarray | Unreadable:
+    """NumPy allocates what a header claims, so the claim is checked before NumPy reads the values."""
+    if not member.filename.endswith(_SUFFIX):
+        return Unreadable("a file that is no array")
     with warnings.catch_warnings(action="ignore"):  # NumPy remarks on headers from Python 2.
-        shape, fortran_order, dtype = _HEADER_READERS[version](stream)
-    if dtype.kind not in _PLAIN_KINDS or dtype.char in "gG":
-        raise FormatError(f"{path!r} holds {dtype}, not plain numbers. Objects are never unpickled")
-    size, stored = math.prod(checked_shape(path, shape)) * dtype.itemsize, member_size - stream.tell()
-    if size != stored:
-        raise FormatError(f"it is truncated or corrupt: {path!r} needs {size:,} bytes and has {stored:,}")
-    raw = bytearray()
-    while piece := stream.read(_PIECE):
-        raw += piece
-    return to_host(np.frombuffer(raw, dtype).reshape(shape, order="F" if fortran_order else "C"))
+        try:
+            shape, _, dtype = _HEADER_READERS[npy.read_magic(stream)](stream)
+        except (KeyError, ValueError):
+            return Unreadable("a dtype that NumPy cannot read back as plain numbers, such as float8_e5m2")
+        is_raw = dtype.kind == "V" and dtype.names is None and dtype.itemsize in _RAW_KINDS
+        if dtype.hasobject:
+            return Unreadable("Python objects, which are never unpickled")
+        if not is_raw and (dtype.kind not in _PLAIN_KINDS or dtype.char in "gG"):
+            return Unreadable("text" if dtype.kind in "SU" else f"the dtype {dtype}")
+        size, stored = math.prod(checked_shape(path, shape)) * dtype.itemsize, member.file_size - stream.tell()
+        if size != stored:
+            raise FormatError(f"it is truncated or corrupt: {path!r} needs {size:,} bytes and has {stored:,}")
+        stream.seek(0)
+        array = npy.read_array(stream, allow_pickle=False)
+    if is_raw:
+        kind = _RAW_KINDS[dtype.itemsize]
+        return Unreadable(f"raw bytes, which is how NumPy saves {kind}: give their dtype in `like`", array)
+    return to_host(array)

@@ -24,10 +24,11 @@ WIDTH = len(_LOW)
 
 
 class Line(NamedTuple):
-    """A line that is not blank, without the space round it. `end` is its place in the file."""
+    """A line that is not blank, without the space round it. In the file it lies within `start` and `end`."""
 
     number: int
     text: memoryview
+    start: int  # Before any indent.
     end: int
 
     @property
@@ -35,11 +36,11 @@ class Line(NamedTuple):
         return f"line {self.number:,}"
 
 
-def normalized(data: Data) -> Data:
+def normalized(data: Data, errors: str = "strict") -> Data:
     """Text as UTF-8 with line feeds. Most files are that already, and are not copied."""
     if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
         try:
-            data = data[:].decode("utf-16").encode()
+            data = data[:].decode("utf-16", errors).encode()
         except UnicodeDecodeError:
             raise FormatError("it starts like UTF-16 text, but is not valid UTF-16") from None
     head = data[: 1 << 20]
@@ -54,12 +55,12 @@ def lines(data: Data) -> Iterator[Line]:
     while start < len(data):
         newline = data.find(b"\n", start)
         end = newline = len(data) if newline < 0 else newline
-        start = indent.end() if (indent := _INDENT.match(data, start, end)) else start
-        while end > start and data[end - 1] in WHITESPACE:
+        first = indent.end() if (indent := _INDENT.match(data, start, end)) else start
+        while end > first and data[end - 1] in WHITESPACE:
             end -= 1
         number += 1
-        if end > start:
-            yield Line(number, view[start:end], end)
+        if end > first:
+            yield Line(number, view[first:end], start, end)
         start = newline + 1
 
 

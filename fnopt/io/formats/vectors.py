@@ -1,5 +1,6 @@
-"""Word vectors as text: a word and its numbers on each line. word2vec has a header line, GloVe none."""
+"""Word vectors as text: a word and its numbers on each line. word2vec and fastText have a header line, GloVe none."""
 
+import codecs
 import itertools
 import re
 from collections.abc import Iterable
@@ -7,60 +8,166 @@ from typing import BinaryIO
 
 import numpy as np
 
-from fnopt.io.contents import Advance, Contents, FormatError, decoded, encoded, float32_blocks
+from fnopt.io.contents import Advance, Contents, FormatError, encoded, float32_blocks
 from fnopt.io.files import Data
 from fnopt.io.formats import text
+from fnopt.params import paths
 
 PATH = "embedding"
 
 _HEADER = re.compile(rb"(\d{1,18})[ \t]+(\d{1,18})")
-_FRACTION = re.compile(rb"[-+]?\d*\.\d+(e[-+]?\d+)?\s")
-_DIGIT = re.compile(rb"\d")
+_START_OF_NUMBER = re.compile(rb"[-+]?\.?\d")
+_STRAY_BYTE = re.compile("[\udc80-\udcff]")
+_IF_VECTORS = 'For vectors, pass format="glove" or --from glove'
+_MAYBE_MATRIX = (
+    "it is ambiguous: its first column holds only numbers, so it may be a bare matrix, which numpy.loadtxt reads, "
+    f"or GloVe vectors whose words are numbers. {_IF_VECTORS}"
+)
 
 
 def recognizes_word2vec(head: bytes) -> bool:
-    return bool(_HEADER.fullmatch(head))
+    """Two whole numbers, unless they are the first row of a matrix with two columns."""
+    first, *rows = _first_rows(head, 3) or [[]]
+    if not _HEADER.fullmatch(b" ".join(first)):
+        return False
+    return int(first[1]) == 1 or not rows or not all(len(row) == 2 and all(map(text.is_number, row)) for row in rows)
 
 
 def recognizes_glove(head: bytes) -> bool:
-    """A word and numbers. A plain matrix is not taken for it, since its first column would be lost."""
-    return b"\0" not in head and not _FRACTION.match(head) and any(map(text.is_number, head.split()[1:]))
+    rows = _first_rows(head, 2)
+    return bool(rows) and b"\0" not in rows[0][0] and all(any(map(text.is_number, row[1:])) for row in rows)
 
 
 def read_word2vec(data: Data, advance: Advance) -> Contents:
     lines = text.lines(data)
     first = next(lines, None)
-    if first is None or not (header := _HEADER.fullmatch(first.text)):
-        raise FormatError("it does not start with word2vec's two numbers: the rows and the columns")
-    rows, width = map(int, header.groups())
-    if not rows or not width or 2 * rows * width > len(data):
+    rows, width = checked_header(first, len(data))
+    words, table = _read_rows(data, lines, width, advance)
+    # GloVe's `-write-header` does not count the row that it appends for unknown words.
+    if len(words) != rows and words[rows:] != [b"<unk>"]:
+        advice = '. If that line is ambiguous and no header, pass format="glove"' if width == 1 else ""
         raise FormatError(
-            f"it is truncated or corrupt: {first.where} claims {rows:,} rows of {width:,} numbers, "
-            f"and the file has {len(data):,} bytes"
+            f"it is truncated or corrupt: its first line claims {rows:,} rows, and {len(words):,} follow{advice}"
         )
-    if b"\0" in data[:4096]:
-        raise FormatError("it is in word2vec's binary format. Write it as text, with `-binary 0` or gensim")
-    contents = _read_rows(lines, width, advance)
-    if (found := len(contents.arrays[PATH])) != rows:
-        raise FormatError(f"it is truncated or corrupt: {first.where} claims {rows:,} rows, and {found:,} follow")
-    return contents
+    if all(len(parts := word.split()) > 1 and _looks_numeric(parts[-1]) for word in words):
+        raise FormatError(f"its first line claims {width:,} numbers for each word, but every row has more")
+    return as_contents(_without_indent(words) if all(word[:1].isspace() for word in words) else words, table)
 
 
 def read_glove(data: Data, advance: Advance) -> Contents:
-    first = next(text.lines(data), None)
+    # A line that starts with a blank may have one for its word, so the width is better taken from another.
+    lines = list(itertools.islice(text.lines(data), 8))
+    first = min(lines, key=lambda line: data[line.start] in text.WHITESPACE, default=None)
     fields = bytes(first.text).split() if first else []
     width = len(list(itertools.dropwhile(lambda field: not _looks_numeric(field), fields[1:])))
     if not width:
         raise FormatError("it does not start with a word and its numbers")
-    return _read_rows(text.lines(data), width, advance)
+    words, table = _read_rows(data, text.lines(data), width, advance, width_is_certain=False)
+    return as_contents(_without_indent(words), table)
 
 
 def write_word2vec(file: BinaryIO, contents: Contents, advance: Advance) -> None:
     file.write(b"%d %d\n" % contents.word_table()[1].shape)
-    write_glove(file, contents, advance)
+    _write_rows(file, contents, advance)
 
 
 def write_glove(file: BinaryIO, contents: Contents, advance: Advance) -> None:
+    if (word := contents.word_table()[0][0]).startswith(("\ufeff", "\udcff\udcfe", "\udcfe\udcff")):
+        raise FormatError(f"this format cannot hold the word {word!r} first, as if it were a byte-order mark. Move it")
+    _write_rows(file, contents, advance)
+
+
+def checked_header(line: text.Line | None, file_size: int) -> tuple[int, int]:
+    """The numbers of rows and columns that word2vec's first line gives."""
+    if line is None or not (header := _HEADER.fullmatch(line.text)):
+        raise FormatError("it does not start with word2vec's two numbers: the rows and the columns")
+    rows, width = map(int, header.groups())
+    if not rows or not width or 2 * rows * width > file_size:
+        raise FormatError(
+            f"it is truncated or corrupt: {line.where} claims {rows:,} rows of {width:,} numbers, "
+            f"and the file has {file_size:,} bytes"
+        )
+    return rows, width
+
+
+def is_row(line: text.Line, width: int) -> bool:
+    fields = bytes(line.text).split()
+    return len(fields) >= width and all(map(text.is_number, fields[-width:]))
+
+
+def as_contents(words: list[bytes], table: np.ndarray) -> Contents:
+    """word2vec cuts long words at any byte. Such bytes become surrogates, which keep words apart and can be saved."""
+    names = [word.decode(errors="surrogateescape") for word in words]
+    contents = Contents({PATH: table}, tables=[PATH], words=names)
+    if damaged := list(filter(_STRAY_BYTE.search, names)):
+        contents.doubts.append(
+            f"the words {paths.listing(damaged, 3)} are not valid UTF-8. Their bytes are kept as surrogates, "
+            'which word.encode(errors="surrogateescape") gives back'
+        )
+    return contents
+
+
+def check_guess(contents: Contents) -> None:
+    """Without a header, the evidence for vectors is words beside values. If half of it is there, that is a doubt."""
+    words, table = contents.word_table()
+    if any(word.strip() and not text.is_number(word.encode(errors="replace")) for word in words):
+        if table.shape[1] == 1 and _is_whole(table):
+            contents.doubts.append(f"it is ambiguous: read as GloVe vectors, it may be a list of counts. {_IF_VECTORS}")
+    elif all(map(str.isdecimal, words)) and len(set(words)) == len(words) > 1 and not _is_whole(table):
+        contents.doubts.append(f"took the first column for words, but {_MAYBE_MATRIX}")
+    else:
+        raise FormatError(_MAYBE_MATRIX)
+
+
+def _is_whole(table: np.ndarray) -> bool:
+    return bool((table == np.trunc(table)).all())
+
+
+def _first_rows(head: bytes, count: int) -> list[list[bytes]]:
+    return [bytes(line.text).split() for line in itertools.islice(text.lines(head), count)]
+
+
+def _looks_numeric(field: bytes) -> bool:
+    return bool(_START_OF_NUMBER.match(field)) or text.is_number(field)
+
+
+def _read_rows(
+    data: Data, lines: Iterable[text.Line], width: int, advance: Advance, width_is_certain: bool = True
+) -> tuple[list[bytes], np.ndarray]:
+    """The last `width` fields of a line are the numbers, and what precedes them is the word."""
+    words, values = [], bytearray()
+    for line in lines:
+        row = data[line.start : line.end]
+        row = row if line.start else row.removeprefix(codecs.BOM_UTF8)
+        fields = row.rsplit(None, width)
+        word = _word(row, fields[0] if len(fields) > width else b"") if len(fields) >= width else None
+        if word is None or (not width_is_certain and any(map(_looks_numeric, word.split()[1:]))):
+            raise FormatError(
+                f"{line.where} should have a word and {width:,} numbers, but has {len(row.split()):,} fields: "
+                f"{text.shown(row)}"
+            )
+        values += text.parse_tokens(fields[-width:], line.where).data
+        words.append(word)
+        advance(len(row) + 1)
+    return words, np.frombuffer(values, np.float32).reshape(-1, width)
+
+
+def _word(row: bytes, visible: bytes) -> bytes | None:
+    """The word that starts with `visible`. Spaces or repeats of the separator after it only align the columns."""
+    rest = row[len(visible) :]
+    gap = rest[: len(rest) - len(rest.lstrip())]
+    if not gap:
+        return None
+    return visible + gap.rstrip(gap[-1:] + b" ") if visible else gap[:-1]
+
+
+def _without_indent(words: list[bytes]) -> list[bytes]:
+    """The words without blanks at their start, except where those are all of it or all that sets it apart."""
+    taken = {b"", *words}
+    return [word if word.lstrip() in taken else word.lstrip() for word in words]
+
+
+def _write_rows(file: BinaryIO, contents: Contents, advance: Advance) -> None:
     """Each number has the fewest digits that give back the same float32."""
     words, table = contents.word_table()
     [path], width = contents.matrices(), table.shape[1]
@@ -70,29 +177,9 @@ def write_glove(file: BinaryIO, contents: Contents, advance: Advance) -> None:
     file.writelines(b" ".join([name, *row]) + b"\n" for row, name in zip(rows, names))
 
 
-def _looks_numeric(field: bytes) -> bool:
-    return bool(_DIGIT.search(field)) or text.is_number(field)
-
-
 def _encoded_word(word: str) -> bytes:
-    if not word or word.startswith("\ufeff"):
-        raise FormatError(f"this format cannot hold the word {word!r}. Rename it")
-    return encoded(word, text.WHITESPACE + b"\0")
-
-
-def _read_rows(lines: Iterable[text.Line], width: int, advance: Advance) -> Contents:
-    words, values = [], bytearray()
-    for line in lines:
-        fields = bytes(line.text).split()
-        word = fields[:-width]
-        # A few words in the published GloVe files have spaces. A surplus number is a mistake.
-        if not word or any(map(_looks_numeric, word[1:])):
-            raise FormatError(
-                f"{line.where} should have a word and {width:,} numbers, but has {len(fields):,} fields: "
-                f"{text.shown(line.text)}"
-            )
-        values += text.parse_tokens(fields[-width:], line.where).data
-        words.append(decoded(b" ".join(word), f"the word in {line.where}"))
-        advance(len(line.text) + 1)
-    table = np.frombuffer(values, np.float32).reshape(-1, width)
-    return Contents({PATH: table}, tables=[PATH], words=words)
+    """Other programs end a word at its first space, so none is written."""
+    name = encoded(word, b" \n\r\0", errors="surrogateescape")
+    if not name or name != name.lstrip() or any(map(_looks_numeric, name.split()[1:])):
+        raise FormatError(f"this format cannot hold the word {word!r}. Rename it, or save as safetensors")
+    return name

@@ -1,0 +1,130 @@
+"""What is saved comes back, or `save` or `load` names the paths that do not."""
+
+import collections
+import dataclasses
+import functools
+import warnings
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import fnopt
+from fnopt.io import formats
+from tests.io.helpers import Layer
+
+
+class Config(dict):
+    pass
+
+
+@dataclasses.dataclass
+class Unregistered:
+    w: object
+
+
+ARRAYS = st.builds(
+    lambda shape, dtype, seed: (np.random.default_rng(seed).uniform(1, 9, shape)).astype(dtype),
+    st.sampled_from([(2, 3), (2, 3), (2,)]),
+    st.sampled_from(["float32", "float32", "float32", "float16", "float64", "int32"]),
+    st.integers(0, 99),
+)
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=3)
+
+
+def containers(children):
+    dicts = st.dictionaries(st.sampled_from("abc"), children, max_size=3)
+    return st.one_of(
+        st.lists(children, max_size=3),
+        st.tuples(children),
+        dicts,
+        dicts.map(Config),
+        dicts.map(collections.OrderedDict),
+        children.map(Layer),
+        children.map(Unregistered),
+    )
+
+
+TREES = st.recursive(ARRAYS | ARRAYS | SCALARS | st.binary(min_size=1, max_size=2), containers, max_leaves=4)
+
+
+def leaves(node, path=""):
+    """Every value by its path, found without JAX or fnopt."""
+    if isinstance(node, Layer | Unregistered):
+        node = {"w": node.w}
+    if not isinstance(node, dict | list | tuple):
+        return {path: node}
+    items = node.items() if isinstance(node, dict) else enumerate(node)
+    return {k: v for key, child in items for k, v in leaves(child, f"{path}/{key}".lstrip("/")).items()}
+
+
+def blank(node):
+    """The same structure with other values."""
+    if isinstance(node, Layer | Unregistered):
+        return type(node)(blank(node.w))
+    if isinstance(node, dict):
+        return type(node)({key: blank(child) for key, child in node.items()})
+    if isinstance(node, list | tuple):
+        return type(node)(map(blank, node))
+    return np.zeros_like(node) if isinstance(node, np.ndarray) else type(node)()
+
+
+def equal(found, saved):
+    if isinstance(saved, np.ndarray):
+        return found.dtype == saved.dtype and np.array_equal(found, saved)
+    return type(found) is type(saved) and found == saved
+
+
+@pytest.mark.parametrize("format", sorted(formats.FORMATS.keys() - {"dynet-trainer"}))
+@settings(max_examples=40)
+@given(extra=TREES)
+def test_a_round_trip_is_equal_or_names_what_is_lost(tmp_path_factory, format, extra):
+    path, tree = tmp_path_factory.mktemp("trip") / "file", {"E": np.float32([[1.5, 2], [3, 4]]), "x": extra}
+    words = ["a", "b"] if formats.FORMATS[format].only_tables and format != "cslm" else None
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        try:
+            fnopt.save(path, tree, format, words=words)
+            loaded = leaves(fnopt.load(path, like=blank(tree)))
+        except fnopt.io.FormatError as error:
+            assert format != "safetensors" and "'x" in str(error)
+            return
+    told = " ".join(str(warning.message) for warning in caught)
+    for name, saved in leaves(tree).items():
+        parts = name.split("/")
+        assert equal(loaded[name], saved) or any(repr("/".join(parts[: n + 1])) in told for n in range(len(parts)))
+    if format == "safetensors" and "Unregistered" not in repr(tree) and bytes not in map(type, loaded.values()):
+        assert not told
+
+
+def test_numbers_that_only_one_side_has_are_named(tmp_path):
+    fnopt.save(tmp_path / "run", {"epoch": 7, "losses": [0.5], "best": 0.1, "last": None})
+    like = {"epochs": 0, "losses": [], "best": None, "last": "x"}
+    with pytest.warns(UserWarning, match="missing.*'epochs', 'last'.*extra.*'best', 'epoch', 'losses/0'") as caught:
+        assert fnopt.load(tmp_path / "run", like) == like
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_strings_come_back(tmp_path):
+    tree = {"users": ["alice", "bob"], "odd": "\ud800\0\n"}
+    fnopt.save(tmp_path / "run", tree)
+    assert fnopt.load(tmp_path / "run", {"users": ["bob", "alice"], "odd": ""}) == tree
+    assert fnopt.load(tmp_path / "run", "", prefix="users/1") == "bob"
+    assert fnopt.io.describe(tmp_path / "run").strings["users/0"] == "alice"
+
+
+def test_a_format_without_numbers_says_so_both_ways(tmp_path):
+    tree = {"w": np.ones(1), "epoch": 7}
+    with pytest.warns(UserWarning, match="left out 'epoch', since npz files hold no Python numbers"):
+        fnopt.save(tmp_path / "run.npz", tree)
+    with pytest.warns(UserWarning, match="missing from the file.*'epoch'"):
+        fnopt.load(tmp_path / "run.npz", tree)
+
+
+def test_functions_are_left_out_in_silence_unless_they_hold_arrays(tmp_path):
+    code = [jax.nn.relu, functools.partial(jax.nn.gelu, approximate=False), np.float32, lambda x: x]
+    fnopt.save(tmp_path / "run", code)
+    assert fnopt.load(tmp_path / "run", code) == code
+    with pytest.warns(UserWarning, match="left out '0'"):
+        fnopt.save(tmp_path / "run", [functools.partial(np.add, np.ones(1))])
