@@ -47,9 +47,14 @@ def lines(name, value):
         yield name + (without_types(value) if callable(value) else "")
 
 
+def public():
+    """`io` is not in `fnopt.__all__`, where a star import would let it hide the standard library's."""
+    return [*lines("fnopt", fnopt), *lines("fnopt.io", fnopt.io)]
+
+
 def test_public_signatures_are_those_on_record():
-    assert list(lines("fnopt", fnopt)) == RECORD.read_text().splitlines()
+    assert public() == RECORD.read_text().splitlines()
 
 
 if __name__ == "__main__":
-    RECORD.write_text("".join(f"{line}\n" for line in lines("fnopt", fnopt)))
+    RECORD.write_text("".join(f"{line}\n" for line in public()))
