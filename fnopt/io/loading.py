@@ -169,6 +169,8 @@ def _open(
 def _restored(file: FilePath, like: PyTree, contents: Contents, place: Place, nameless: bool) -> PyTree:
     nodes, structure = leaves.flatten(like)
     expected = matching.expected_leaves(nodes)
+    for path in matching.never_saved(like, contents):  # Each counts as one leaf that the file lacks.
+        expected = {name: leaf for name, leaf in expected.items() if not name.startswith(path + "/")} | {path: {}}
     wanted = [""] if "" in expected else [path for path, leaf in expected.items() if paths.is_array(leaf)]
     stored = list(contents.arrays or contents.unreadable or contents.scalars)
     if len(wanted) == len(stored) == 1 and (nameless or "" in expected):

@@ -27,6 +27,16 @@ def expected_leaves(nodes: dict[str, Any]) -> dict[str, Any]:
     return expected
 
 
+def never_saved(like: Any, contents: Contents) -> list[str]:
+    """The paths of the subclasses of `dict` of which the file has nothing. Until version 2, `save` left them out."""
+    if (contents.version or 1) > 1:
+        return []
+    nodes = paths.flatten(like, stop=lambda node: isinstance(node, dict) and jax.tree_util.all_leaves([node]))[0]
+    stored = [*contents.arrays, *contents.scalars, *contents.unreadable]
+    subclasses = [path for path, node in nodes.items() if path and isinstance(node, dict) and node]
+    return [path for path in subclasses if not any(name.startswith(path + "/") for name in stored)]
+
+
 def described(packed: Any) -> Any:
     """A `Packed` opened into the shapes and dtypes of its arrays."""
     return open_packed(jax.tree.map(lambda buffer: jax.ShapeDtypeStruct(buffer.shape, buffer.dtype), packed))

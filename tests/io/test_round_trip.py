@@ -8,6 +8,7 @@ import warnings
 import jax
 import numpy as np
 import pytest
+import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -112,6 +113,20 @@ def test_strings_come_back(tmp_path):
     assert fnopt.load(tmp_path / "run", {"users": ["bob", "alice"], "odd": ""}) == tree
     assert fnopt.load(tmp_path / "run", "", prefix="users/1") == "bob"
     assert fnopt.io.describe(tmp_path / "run").strings["users/0"] == "alice"
+
+
+def test_a_subclass_of_dict_comes_back(tmp_path):
+    fnopt.save(tmp_path / "run", Config(inner=Config(w=np.float32([1, 2]), name="a")))
+    loaded = fnopt.load(tmp_path / "run", Config(inner=Config(w=np.float32([0, 0]), name="")))
+    assert type(loaded) is type(loaded["inner"]) is Config
+    assert (loaded["inner"]["w"].tolist(), loaded["inner"]["name"]) == ([1, 2], "a")
+
+
+def test_a_file_from_when_subclasses_of_dict_were_left_out_still_loads(tmp_path):
+    safetensors.numpy.save_file({"w": np.float32([2])}, tmp_path / "run", metadata={"fnopt.version": "1"})
+    with pytest.warns(UserWarning, match="keep the values of `like`: 'config'"):
+        loaded = fnopt.load(tmp_path / "run", {"w": np.float32([0]), "config": Config(w=np.ones(1))})
+    assert (loaded["w"].tolist(), loaded["config"]["w"].tolist()) == ([2], [1])
 
 
 def test_a_format_without_numbers_says_so_both_ways(tmp_path):
