@@ -48,7 +48,7 @@ def test_rows_under_a_plain_transformation_are_dense_and_warn():
 
 
 def test_rowwise_adamw_with_a_schedule_is_lazy_adamw():
-    rate, (rows, count) = optax.linear_schedule(0.1, 0.3, 5), SIZES["chunks"]
+    rate, (rows, count) = optax.linear_schedule(0.1, 0.3, 5), SIZES["tasks"]
     rowwise = fnopt.from_optax(optax.adamw(rate, weight_decay=0.5), rowwise=True)
     opt = fnopt.by_path({"own": fnopt.adamw(rate, weight_decay=0.5), "optax": rowwise})
     start = dict.fromkeys(["own", "optax"], np.ones((rows, 3), "f"))

@@ -5,8 +5,8 @@ import numpy as np
 
 import fnopt
 
-# Rows and ids for each way in which the engine steps a narrow table.
-SIZES = {"masked": (12, 7), "gather": (60, 7), "chunks": (10_000, 1500)}
+# Rows and ids: a table that is small beside the batch, one that is not, and a batch of several tasks.
+SIZES = {"masked": (12, 7), "gather": (60, 7), "tasks": (10_000, 2000)}
 
 
 def batches(rows, count, steps=6, width=3, seed=0):

@@ -225,20 +225,27 @@ def test_lazy_and_exact_stages_mix_as_in_dynet():
     assert_close((opt.settle(*found)[0], opt.averaged(*found)), (w, np.mean(samples, axis=0)))
 
 
-def test_the_chunk_loop_and_the_masked_pass_agree_with_optax():
-    for ids in (100, 250):  # Two chunks; then about as many ids as rows.
+def test_batches_nearly_as_large_as_the_table_agree_with_optax():
+    for ids in (100, 250):
         batches = zipf(70, ids=ids)
         assert_close(
             OPT.settle(*train(OPT, table(), OPT.init(table()), batches))[0], train_optax(TX, table(), batches)[0]
         )
 
 
-def test_rows_that_are_gathered_apart_agree_with_optax():
-    """At this width the chunk loop reads its rows in a pass of their own."""
-    start, batches = table(1024)[:, :64], zipf(20, rows=900, ids=300)
+def test_weighted_bags_are_read_up_to_date():
+    def pooled(w, ids):
+        return jnp.sum((fnopt.bag(w, ids, jnp.cos(ids), combine="sqrtn") - 1) ** 2)
+
     opt, tx = fnopt.exact(fnopt.adamw(0.01, eps=1e-4)), optax.adamw(0.01, eps=1e-4)
-    assert opt.init(start).ledgers
-    assert_close(opt.settle(*train(opt, start, opt.init(start), batches))[0], train_optax(tx, start, batches)[0])
+    w, expected, step = table(1024)[:, :64], table(1024)[:, :64], fnopt.train_step(pooled, opt)
+    state, tx_state, gradient = opt.init(w), tx.init(w), jax.jit(jax.grad(pooled))
+    for ids in zipf(20, rows=900, ids=300).reshape(20, -1, 3) - 1:
+        w, state, _ = step(w, state, ids)
+        updates, tx_state = jax.jit(tx.update)(gradient(expected, ids), tx_state, expected)
+        expected += updates
+    assert state.ledgers
+    assert_close(opt.settle(w, state)[0], expected)
 
 
 @pytest.mark.parametrize("rows", [4, 2**16])

@@ -155,7 +155,7 @@ def tuned_run(way, names):
 
 
 @pytest.mark.parametrize(
-    ("way", "name"), [*(("masked", name) for name in RULES), ("gather", "adam"), ("chunks", "adam")]
+    ("way", "name"), [*(("masked", name) for name in RULES), ("gather", "adam"), ("tasks", "adam")]
 )
 def test_vmap_over_hyperparameters_and_gradient_through_update(way, name):
     found, expected = tuned_run(way, tuple(RULES) if way == "masked" else (name,))

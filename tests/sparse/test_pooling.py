@@ -39,7 +39,7 @@ def test_a_pooled_loss_equals_jax_and_never_writes_the_rows_out(pool):
     value, grad = fnopt.value_and_grad(loss)(TABLE, IDS)
     expected = jax.jit(jax.value_and_grad(loss))(TABLE, IDS)
     assert_close((value, grad.to_dense()), expected, 1e-4)
-    if pool is not POOLS["arithmetic"]:  # Its gradient needs the rows.
+    if pool not in (POOLS["arithmetic"], POOLS["first axis"]):  # Their gradients are written out for each id.
         opt = fnopt.adagrad(0.1)
         compiled = fnopt.train_step(loss, opt).lower(TABLE, opt.init(TABLE), IDS).compile()
         assert compiled.memory_analysis().temp_size_in_bytes < 0.8 * IDS.size * WIDTH * 4

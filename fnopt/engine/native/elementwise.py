@@ -79,9 +79,16 @@ def tanh(x: Value) -> Value:
     return (grown / (grown + 2)).intrinsic("copysign", x)
 
 
+def _half_exp(x: Value) -> Value:
+    """`exp(x) / 2`, which is finite a little longer than `exp(x)`."""
+    k, p = _reduce_exponent(x)
+    return _scaled(p + 1, k - 1)
+
+
 def _sinh(x: Value) -> Value:
-    grown = expm1(x.intrinsic("fabs"))
-    return ((grown + (grown < math.inf).where(grown / (grown + 1), 0)) * 0.5).intrinsic("copysign", x)
+    size = x.intrinsic("fabs")
+    grown = expm1(size)
+    return (size > 20).where(_half_exp(size), (grown + grown / (grown + 1)) * 0.5).intrinsic("copysign", x)
 
 
 def _atanh(x: Value) -> Value:
@@ -157,7 +164,7 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "add_any": operator.add,
     "and": operator.and_,
     "clamp": lambda low, x, high: x.maximum(low).minimum(high),
-    "cosh": lambda x: (exp(x) + exp(-x)) * 0.5,
+    "cosh": lambda x: _half_exp(x) + _half_exp(-x),
     "div": _division(operator.truediv, lambda x: -1),
     "eq": Value.equals,
     "exp2": lambda x: exp(x * math.log(2)),

@@ -34,7 +34,7 @@ _API_VERSION = (0, 3)
 _SPINS = 200  # Then a waiting thread gives up its core, in case the thread that it waits for needs one.
 _PARALLEL = "fnopt_parallel"
 _lock = threading.RLock()
-_registered: set[str] = set()
+_handlers: dict[str, Any] = {}
 
 
 def _field(struct: Pointer, kind: str, name: str) -> Pointer:
@@ -180,7 +180,7 @@ def has_float16() -> bool:
     return not llvm.get_process_triple().startswith("x86") or "+f16c" in _host()[1]
 
 
-def optimized(text: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
+def _optimized(text: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
     module = llvm.parse_assembly(text)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
@@ -194,7 +194,7 @@ def _load(text: str) -> int:
     cpu, features = _host()
     target = llvm.Target.from_triple(llvm.get_process_triple())
     machine = target.create_target_machine(cpu=cpu, features=features, opt=2, jit=True)
-    engine = llvm.create_mcjit_compiler(optimized(text, machine), machine)
+    engine = llvm.create_mcjit_compiler(_optimized(text, machine), machine)
     engine.finalize_object()
     address = engine.get_function_address("entry")
     engine.detach()  # The code is never unloaded: XLA's threads may still be in it when the interpreter exits.
@@ -209,12 +209,12 @@ def register(name: str, emit: Callable[[Frame], None]) -> str:
     text = str(_handler(emit))
     name = f"fnopt_{name}_{hashlib.sha256(text.encode()).hexdigest()[:24]}"
     with _lock:
-        if not _registered:
+        if not _handlers:
             llvm.add_symbol(_PARALLEL, _load(str(_scheduler())))
-        if name not in _registered:
+        if name not in _handlers:
             handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(_load(text))
             jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
-            _registered.add(name)
+            _handlers[name] = handler
     return name
 
 
