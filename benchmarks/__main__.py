@@ -28,6 +28,7 @@ EPILOG = """workloads:
   distributions  uniform and all-equal ids
   bags           2,048 sums of 20 rows
   dlrm           26 tables and an MLP
+  tables         260 tables of one shape, for the compile time
   demo           the model of `fnopt demo`
   transformer    a small transformer with no sparse table
   leaves         200 small leaves
@@ -37,9 +38,10 @@ EPILOG = """workloads:
 other benchmarks, each its own command:
   python -m benchmarks.accuracy  the error of exact AdamW against float64 Optax
   python -m benchmarks.files     checkpoints and text formats
-  python -m benchmarks.floors    the parts of a step that no optimizer in JAX can leave out
+  python -m benchmarks.floors    where a step's time goes, beside the memory's limit, and the gain from threads
   python -m benchmarks.lstm      ops.lstm against Flax
   python -m benchmarks.packed    packed buffers
+  python -m benchmarks.sweep     random shapes and losses, for the worst ratio to Optax
 
 The exit status is 1 if peers' results disagree. A missed target is reported and is not an error."""
 
@@ -136,4 +138,5 @@ def main(argv=None):
 
 if __name__ == "__main__":
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Leave PyTorch its share of a GPU.
+    peers.restart_with_huge_pages()
     sys.exit(main())

@@ -1,110 +1,105 @@
-"""What XLA needs for the parts of a step that no optimizer can leave out, beside fnopt's whole step.
+"""Where a step's time goes, beside what the memory allows, and what threads gain in the update.
 
-The parts are plain JAX, on huge pages as fnopt's are. Their ids are merged beforehand, and they follow no rule.
 Run with `python -m benchmarks.floors`.
 """
 
+import collections
 import functools
 import itertools
+import os
+import re
 import statistics
+import tempfile
+from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
+import fnopt
+from benchmarks import peers
+from benchmarks.__main__ import machine
 from benchmarks.interleave import in_rounds
-from benchmarks.jax_peers import Fnopt
-from benchmarks.peers import Run
-from benchmarks.problems import Dlrm, Table
-from fnopt.params.pages import prefer_huge_pages
+from benchmarks.jax_peers import Fnopt, size_in_bytes
+from benchmarks.measure import streaming_bandwidth
+from benchmarks.problems import Table
 
-ROUNDS, STEPS = 21, 10
+STEPS, ROUNDS = 200, 31
+PARTS = ("read", "loss", "group", "update")
 
 
-class Part(Run):
-    """`function(carry, *batch)` gives the next carry, in place."""
+def kernel_times(run):
+    """The median seconds that XLA's profiler gives each part of a step. `loss` is all of XLA's own kernels."""
+    text = run.compiled.as_text()
+    kinds = {"read": "read", "sort": "group", "count": "group", "update": "update", "reduce": "update"}
+    parts = dict.fromkeys(re.findall(r"%(\S+) = \S+ fusion\(", text), "loss")
+    parts |= {name: kinds[kind] for name, kind in re.findall(r'%(\S+) = .*_target="fnopt_([a-z]+)_', text)}
+    options, durations = jax.profiler.ProfileOptions(), collections.defaultdict(list)
+    options.python_tracer_level = 0
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder, profiler_options=options):
+            run.train(range(STEPS))
+        profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.pb"))))
+    for event in (event for plane in profile.planes for line in plane.lines for event in line.events):
+        durations[event.name].append(event.duration_ns / 1e9)
+    medians = {name: statistics.median(durations[name]) for name in parts.keys() & durations.keys()}
+    return [sum(seconds for name, seconds in medians.items() if parts[name] == part) for part in PARTS]
 
-    def __init__(self, problem, function, carry, convert=lambda *batch: batch):
-        self.problem, self.carry, self.convert = problem, carry, convert
-        self.function = jax.jit(function, donate_argnums=0, keep_unused=True)
-        prefer_huge_pages(carry)
+
+def update_bytes(run):
+    """The gradient, and one read and one write of each distinct row and of its slots."""
+    problem = run.problem
+    per_row = size_in_bytes((run.params, run.state.slots)) / problem.rows
+    gradient = 4 * problem.width * problem.ids // (problem.bag or 1)
+    return gradient + 2 * per_row * len(np.unique(problem.batch(0)[0]))
+
+
+class Update(peers.Run):
+    """Adam's update alone, on a gradient that is ready."""
+
+    def __init__(self, problem, threads):
+        self.problem, opt = problem, fnopt.adam(peers.RATE)
+        table, self.values = jnp.zeros(problem.shapes()["table"]), jnp.ones((problem.ids, problem.width))
+        self.carry = table, opt.init(table)
+
+        def update(carry, ids, values):
+            return opt.update(carry[0], fnopt.Rows(ids, values, problem.rows), carry[1])
+
+        with mock.patch.dict(os.environ, FNOPT_THREADS=str(threads)):
+            self.update = jax.jit(update, donate_argnums=0).lower(self.carry, *problem.batch(0), self.values).compile()
 
     def prepare(self, batch):
-        return jax.block_until_ready(jax.device_put(self.convert(*batch)))
+        return jax.block_until_ready(jax.device_put(batch))
 
-    def step(self, *batch):
-        self.carry = self.function(self.carry, *batch)
+    def step(self, ids):
+        self.carry = self.update(self.carry, ids, self.values)
 
     def wait(self):
         jax.block_until_ready(self.carry)
 
 
-def reading(problem):
-    """Look the rows up and add them to the last ones, which is the least that a loss and its gradient could be."""
+def main():
+    bandwidth = max(streaming_bandwidth.__wrapped__(1 << 28) for _ in range(3))
+    print(machine(), f"\nAdding one to a large array moves {bandwidth / 1e9:.1f} GB/s. Times are in milliseconds.")
+    print(f"{'':24}", *(f"{name:>7}" for name in (*PARTS, "step")), "  the update at that rate")
+    cases = {rule: (rule, Table()) for rule in ("sgd", "adagrad", "rowwise_adagrad", "adam", "exact_adamw")}
+    for name, (rule, problem) in (cases | {"bags, adagrad": ("adagrad", Table(ids=40_960, bag=20))}).items():
+        run = Fnopt(problem, rule, "cpu")
+        whole = statistics.median(run.train(range(start, start + 20), 2) for start in range(STEPS, 3 * STEPS, 20))
+        times = (*kernel_times(run), whole, update_bytes(run) / bandwidth)
+        print(f"{name:24}", *(f"{1e3 * seconds:7.2f}" for seconds in times))
 
-    def read(carry, ids):
-        table, rows = carry
-        return table, rows + sum(table[column] for column in ids.reshape(len(rows), -1).T)
-
-    rows = jnp.zeros((problem.ids // (problem.bag or 1), problem.width))
-    return Part(problem, read, (jnp.ones(problem.shapes()["table"]), rows))
-
-
-def writing(problem, tables):
-    """One scatter-add to the distinct rows of each table."""
-
-    def distinct(ids):
-        found = np.unique(ids)
-        return (np.pad(found, (0, ids.size - len(found)), constant_values=problem.rows),)
-
-    def write(carry, ids):
-        arrays, rows = carry
-        return [array.at[ids].add(rows, mode="drop") for array in arrays], rows
-
-    arrays = [jnp.ones(problem.shapes()["table"]) for _ in range(tables)]
-    return Part(problem, write, (arrays, jnp.ones((problem.ids, problem.width))), distinct)
-
-
-def dense_part(problem):
-    """The loss and its gradient, from rows that are already looked up."""
-
-    def loss(params, rows, numbers, clicks):
-        logits = problem.logits(params, rows, numbers, jax.nn.relu, jnp.concatenate)
-        return optax.sigmoid_binary_cross_entropy(logits, clicks).mean()
-
-    def gradient(carry, ids, *batch):
-        return carry[0], jax.value_and_grad(loss, (0, 1))(*carry[0], *batch)
-
-    params = {path: jnp.array(problem.initial(path)) for path in problem.shapes() if path not in problem.sizes()}
-    inputs = params, jnp.full((problem.examples, problem.tables, problem.width), 0.1, jnp.float32)
-    return Part(problem, gradient, (inputs, (jnp.float32(0), jax.tree.map(jnp.zeros_like, inputs))))
-
-
-def table_runs(problem, rules):
-    parts = {"read the rows": reading(problem)}
-    parts |= {f"write {count} table(s)": writing(problem, count) for count in sorted(set(rules.values()))}
-    return parts | {f"fnopt, {rule}": Fnopt(problem, rule, "cpu") for rule in rules}
-
-
-def show(problem, runs):
     steps = itertools.count()
 
     def turn(run):
-        return run.train(list(itertools.islice(steps, 1 + STEPS)), warm_up=1)
+        return run.train(list(itertools.islice(steps, 21)), 1)
 
-    print(problem)
-    for name, samples in in_rounds({name: functools.partial(turn, run) for name, run in runs.items()}, ROUNDS).items():
-        print(f"  {name:32}{1e3 * statistics.median(samples):7.2f} ms")
-
-
-def main():
-    print(f"JAX {jax.__version__}")
-    standard, bags, dlrm = Table(), Table(ids=40_960, bag=20), Dlrm()
-    show(standard, table_runs(standard, {"sgd": 1, "adagrad": 2, "adam": 3}))
-    show(bags, table_runs(bags, {"sgd": 1, "adagrad": 2}))
-    show(dlrm, {"the dense part": dense_part(dlrm), "fnopt, sgd": Fnopt(dlrm, "sgd", "cpu")})
+    timers = {threads: functools.partial(turn, Update(Table(), threads)) for threads in (1, 2)}
+    one, two = map(statistics.median, in_rounds(timers, ROUNDS).values())
+    print(f"Adam's update: {1e3 * one:.2f} on one thread and {1e3 * two:.2f} on two, which is {one / two:.2f}x.")
 
 
 if __name__ == "__main__":
+    peers.restart_with_huge_pages()
     main()

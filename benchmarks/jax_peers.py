@@ -78,12 +78,21 @@ class JaxRun(Run):
         }
 
 
+@fnopt.rule
+def own_adam(param, grad, mu, nu, *, lr, count, b1=0.9, b2=0.999, eps=EPS):
+    """Adam as a user would write it."""
+    mu, nu = b1 * mu + (1 - b1) * grad, b2 * nu + (1 - b2) * grad**2
+    return param - lr * mu / (1 - b1**count) / (jnp.sqrt(nu / (1 - b2**count)) + eps), mu, nu
+
+
 class Fnopt(JaxRun):
     def build(self, rule, loss_fn):
         opt = shared_rule(fnopt, "adagrad" if rule == "rowwise_adagrad" else rule, self.problem)
         if rule == "rowwise_adagrad":
             tables = {"table*": fnopt.rowwise_adagrad(RATE, eps=EPS**2)}
             opt = fnopt.by_path(tables if len(self.params) == 1 else tables | {"*": opt})
+        elif rule == "own_adam":
+            opt = own_adam(RATE)
         elif rule == "exact_adamw":
             opt = fnopt.exact(opt)
         elif rule == "guarded_adamw":

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import sys
 import time
 from dataclasses import dataclass
 
@@ -35,6 +36,16 @@ class Entry:
 
 def cores():
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def restart_with_huge_pages():
+    """Give every peer's arrays and temporaries huge pages, by settings that are read when a process starts.
+
+    To run the peers as they are installed, set `GLIBC_TUNABLES` to the empty string.
+    """
+    if sys.platform == "linux" and "GLIBC_TUNABLES" not in os.environ:
+        settings = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", "THP_MEM_ALLOC_ENABLE": "1"}
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | settings)
 
 
 def start(entry, device):

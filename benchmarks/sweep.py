@@ -54,4 +54,5 @@ def main(argv=None):
 
 
 if __name__ == "__main__":
+    peers.restart_with_huge_pages()
     main()

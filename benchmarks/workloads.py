@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from benchmarks.peers import Entry
-from benchmarks.problems import Demo, Dlrm, Leaves, Table, Transformer
+from benchmarks.problems import Demo, Dlrm, Leaves, Table, Tables, Transformer
 
 RIVALS = {
     "adam": ("optax", "torch", "c"),
@@ -36,12 +36,13 @@ class Comparison:
     extras: tuple[str, ...] = ()
 
     def all_targets(self):
-        """Wherever Optax trains the same thing, fnopt must not be slower."""
+        """Wherever Optax trains the same thing, fnopt must not be slower. One table must compile quickly."""
         yield from self.targets
         for ours in self.entries:
             if ours.peer == "fnopt" and (optax := replace(ours, peer="optax")) in self.entries:
                 yield Target("step time over Optax's", ours, optax, at_most=1.05)
-                yield Target("compile time over Optax's", ours, optax, "compile_seconds", at_most=2)
+            if ours.peer == "fnopt" and isinstance(ours.problem, Table) and "memory" not in self.extras:
+                yield Target("seconds to compile", ours, fact="compile_seconds", at_most=1.5)
 
 
 def versus(problem, rule, rivals, extras=(), **speedups):
@@ -56,20 +57,31 @@ def versus(problem, rule, rivals, extras=(), **speedups):
 
 
 def standard(base):
-    adam = versus(base, "adam", RIVALS["adam"], optax=[50, 100], torch=[3, 5])
-    adam.targets.append(Target("time over the C loop's", adam.entries[0], Entry("c", "adam", base), at_most=1.6))
-    sgd = versus(base, "sgd", RIVALS["sgd"], optax=[200], fbgemm=[3])
-    return [adam, sgd, *(versus(base, rule, RIVALS[rule], fbgemm=[3]) for rule in ("adagrad", "rowwise_adagrad"))]
+    adam = versus(base, "adam", RIVALS["adam"], optax=[120], torch=[6])
+    ours, own = adam.entries[0], Entry("fnopt", "own_adam", base)
+    adam.entries.append(own)
+    adam.targets += [
+        Target("time over the C loop's", ours, Entry("c", "adam", base), at_most=1.4),
+        Target("time of a user's rule with Adam's formula over it", own, ours, at_most=1.05),
+    ]
+    speedups = {"sgd": 3, "adagrad": 4, "rowwise_adagrad": 3}
+    return [adam, *(versus(base, rule, RIVALS[rule], fbgemm=[bound]) for rule, bound in speedups.items())]
+
+
+def many_tables(problem):
+    comparison = versus(problem, "adam", ["optax"])
+    comparison.targets.append(Target("seconds to compile", comparison.entries[0], fact="compile_seconds", at_most=30))
+    return [comparison]
 
 
 def exact(base):
-    comparison = versus(base, "exact_adamw", ["optax"], ("slowest",), optax=[40, 60])
+    comparison = versus(base, "exact_adamw", ["optax"], ("slowest",), optax=[60])
     ours, optax = comparison.entries
     lazy, torch = Entry("fnopt", "adamw", base), Entry("torch", "adam", base)
     comparison.entries += [lazy, torch]
     comparison.targets += [
         Target("time over lazy AdamW's", ours, lazy, at_most=2),
-        Target("speed over SparseAdam's", torch, ours, at_least=1),
+        Target("speed over SparseAdam's", torch, ours, at_least=3.5),
         Target("slowest step over a sweep by Optax", ours, optax, "slowest_seconds", None, 0.5, "seconds"),
         Target("state beyond lazy AdamW's, over the table", ours, fact="extra_state_share", at_most=0.05),
     ]
@@ -126,9 +138,9 @@ def gpu(base):
     return comparisons
 
 
-def against_fbgemm(problem):
+def against_fbgemm(problem, bound):
     rules = ("sgd", "adagrad", "rowwise_adagrad")
-    return [versus(problem, rule, [peer for peer in RIVALS[rule] if peer != "c"], fbgemm=[1.5]) for rule in rules]
+    return [versus(problem, rule, [peer for peer in RIVALS[rule] if peer != "c"], fbgemm=[bound]) for rule in rules]
 
 
 def workloads(toy=False):
@@ -146,8 +158,9 @@ def workloads(toy=False):
         "ids": ids(base),
         "widths": varied("width", 1, 4 * base.width),
         "distributions": varied("distribution", "uniform", "equal"),
-        "bags": against_fbgemm(replace(base, ids=5 * base.ids, bag=20)),
-        "dlrm": against_fbgemm(Dlrm(2, 200, 4, 16, 8) if toy else Dlrm()),
+        "bags": against_fbgemm(replace(base, ids=5 * base.ids, bag=20), 2),
+        "dlrm": against_fbgemm(Dlrm(2, 200, 4, 16, 8) if toy else Dlrm(), 1.5),
+        "tables": many_tables(Tables(2, 200, 4, 8) if toy else Tables()),
         "demo": [versus(Demo(2000, 500) if toy else Demo(), "adamw", ["optax"])],
         "transformer": [versus(Transformer(1, 8, 16, 4, 2) if toy else Transformer(), "adamw", ["optax"])],
         "leaves": [versus(Leaves(2) if toy else Leaves(), "adam", ["optax"])],
