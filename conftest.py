@@ -1,8 +1,10 @@
 """Settings for the tests and the doctests."""
 
+import importlib.util
 import os
 
 import jax
+import pytest
 from hypothesis import settings
 
 jax.config.update("jax_num_cpu_devices", 8)
@@ -11,3 +13,20 @@ os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_opti
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
+
+
+def skip_without_flax(report):
+    """The newest JAX may have no Flax that works with it. What needs Flax is then skipped, and the rest runs."""
+    if report.failed and "No module named 'flax'" in report.longreprtext and not importlib.util.find_spec("flax"):
+        report.outcome, report.longrepr = "skipped", (report.fspath, 0, "Skipped: could not import 'flax'")
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return skip_without_flax((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return skip_without_flax((yield))
