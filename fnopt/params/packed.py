@@ -14,7 +14,7 @@ from jax import lax
 from jax.core import Tracer
 from jax.tree_util import DictKey
 
-from fnopt.params import paths
+from fnopt.params import dicts, paths
 from fnopt.params.casting import check_fits
 from fnopt.params.paths import PyTree
 
@@ -224,7 +224,7 @@ def close_packed(tree: PyTree) -> PyTree:
 
 
 def _map_nodes(function: Any, tree: PyTree, kind: type) -> PyTree:
-    nodes, structure = jax.tree.flatten(tree, is_leaf=lambda x: isinstance(x, kind) or paths.is_sparse(x))
+    nodes, structure = dicts.flatten(tree, lambda x: isinstance(x, kind) or paths.is_sparse(x))
     if not any(isinstance(node, kind) for node in nodes):
         return tree
     return jax.tree.unflatten(structure, map(function, nodes))

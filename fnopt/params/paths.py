@@ -12,6 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import DictKey, GetAttrKey, SequenceKey
 
+from fnopt.params import dicts
+from fnopt.params.objects import holds_arrays
+from fnopt.params.warning import warn
+
 PyTree = Any
 PyTreeDef = Any
 Arrays = dict[str, Any]
@@ -82,7 +86,8 @@ def _key_name(key: Any) -> str:
 def flatten(tree: PyTree, stop: Callable[[Any], bool] = is_sparse) -> tuple[dict[str, Any], PyTreeDef]:
     """Every leaf by its path, in the tree's order, and the structure that `unflatten` needs.
 
-    Nodes for which `stop` holds count as leaves. Flax's boxes add nothing to a path.
+    Nodes for which `stop` holds count as leaves. Flax's boxes add nothing to a path. A subclass of `dict` is a
+    container, whether or not it is registered with JAX.
 
     >>> flatten({"encoder": [1, {"w": 2}]})[0]
     {'encoder/0': 1, 'encoder/1/w': 2}
@@ -109,6 +114,7 @@ def flatten(tree: PyTree, stop: Callable[[Any], bool] = is_sparse) -> tuple[dict
             else:
                 found[path] = leaf
 
+    tree = dicts.registered(tree, stop, one_way=True)
     visit(tree, [])
     leaves = dict(found)
     found.clear()  # `visit` refers to itself, so it would keep the arrays alive until the next garbage collection.
@@ -123,6 +129,16 @@ def unflatten(structure: PyTreeDef, leaves: Mapping[str, Any]) -> PyTree:
 def arrays(tree: PyTree) -> dict[str, Any]:
     """The array leaves by path, sparse ones included."""
     return {path: leaf for path, leaf in flatten(tree)[0].items() if is_array(leaf) or is_sparse(leaf)}
+
+
+def warn_of_hidden_arrays(params: PyTree) -> None:
+    """Warn of arrays that will not be trained because they lie in objects that are not pytrees."""
+    leaves = {path: leaf for path, leaf in flatten(params)[0].items() if not (is_array(leaf) or is_sparse(leaf))}
+    if hidden := [path for path, leaf in leaves.items() if holds_arrays(leaf)]:
+        warn(
+            f"The arrays in {listing(hidden)} are not trained, because a {type(leaves[hidden[0]]).__name__} is not a "
+            "pytree. Hold them in a dict, or register the class, as with jax.tree_util.register_dataclass."
+        )
 
 
 def _live_module_message(path: str, module: Any) -> str:

@@ -10,7 +10,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from fnopt.engine.mesh import replicate, typed_like
-from fnopt.params import paths
+from fnopt.params import dicts, paths
 from fnopt.params.paths import PyTree
 from fnopt.sparse.rows import Rows, is_rows, terms_of, with_terms
 
@@ -21,7 +21,8 @@ def _map(on_rows: Callable[[Rows], Any], on_array: Callable[[Any], Any], tree: P
     def one(leaf: Any) -> Any:
         return on_rows(leaf) if is_rows(leaf) else on_array(leaf) if _is_gradient(leaf) else leaf
 
-    return jax.tree.map(one, tree, is_leaf=is_rows)
+    leaves, structure = dicts.flatten(tree, is_rows)
+    return structure.unflatten(map(one, leaves))
 
 
 def _is_gradient(leaf: Any) -> bool:

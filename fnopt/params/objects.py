@@ -1,0 +1,136 @@
+"""Comparing any Python object by value, and separating it from the arrays in it.
+
+`pickle` does the work: it knows attributes, slots, containers and cycles. Its bytes never leave the process.
+"""
+
+import contextlib
+import dataclasses
+import io
+import pickle
+import types
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.core
+import jax.numpy as jnp
+import numpy as np
+
+_COMMON = frozenset({str, int, bool, bytes, type(None), types.FunctionType})
+
+
+def is_atom(value: Any) -> bool:
+    """Whether a value is not looked into: a function, a class, a module, or one with a hash of its own."""
+    kind = type(value)
+    if kind in _COMMON or isinstance(value, type | types.ModuleType):
+        return True
+    # The hash of these is made of their parts', which may be mutable.
+    is_frozen = dataclasses.is_dataclass(kind) and kind.__dataclass_params__.frozen  # pyright: ignore
+    if is_frozen or isinstance(value, tuple | frozenset | types.MethodType):
+        return False
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return kind.__hash__ is not object.__hash__ or kind is object or (callable(value) and hasattr(value, "__name__"))
+
+
+class Atom:
+    """A value that is compared by its type and its own equality."""
+
+    __slots__ = ("_key", "value")
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        if isinstance(value, float | complex | np.inexact):  # NaN is to equal itself, and -0.0 is not 0.0.
+            self._key = type(value), repr(value)
+        else:  # The hash is kept because the value may be changed in place.
+            self._key = type(value), hash(value) if type(value).__hash__ else None, value
+
+    def __hash__(self) -> int:
+        return hash(self._key[:2])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Atom) and self._key == other._key
+
+
+class Shell(NamedTuple):
+    """An object less its arrays. Two are equal if the objects were, at the time they were taken apart."""
+
+    pickled: bytes
+    atoms: tuple[Atom, ...]
+
+    def fill(self, arrays: Sequence[Any]) -> Any:
+        """A copy of the object with these arrays in it."""
+        return _Unpickler(self, arrays).load()
+
+
+def take_apart(value: Any) -> tuple[Shell, list[Any]]:
+    """An object's shell, and the numeric arrays in it."""
+    file = io.BytesIO()
+    pickler = _Pickler(file)
+    pickler.dump(value)
+    return Shell(file.getvalue(), tuple(pickler.atoms)), pickler.arrays
+
+
+def holds_arrays(value: Any) -> bool:
+    return not is_atom(value) and bool(take_apart(value)[1])
+
+
+def key_of(value: Any) -> Hashable:
+    """A snapshot that is equal for equal values, the entries of their arrays included."""
+    if is_atom(value):
+        return Atom(value)
+    shell, arrays = take_apart(value)
+    return shell, *map(_entries, arrays)
+
+
+def _entries(array: Any) -> Hashable:
+    if isinstance(array, jax.core.Tracer):
+        return object()
+    is_key = jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+    return array.dtype, array.shape, np.asarray(jax.random.key_data(array) if is_key else array).tobytes()
+
+
+def _is_numeric_array(value: Any) -> bool:
+    if type(value) in (np.ndarray, np.memmap):
+        return value.dtype == bool or jnp.issubdtype(value.dtype, jnp.number)
+    return isinstance(value, jax.Array)
+
+
+def _can_pickle(value: Any) -> bool:
+    with contextlib.suppress(Exception):  # Locks, files and devices refuse, each in its own way.
+        return not isinstance(value.__reduce_ex__(4), str)
+    return False
+
+
+def _set_aside(is_array: bool, index: int) -> Any:
+    """Stands in the bytes for an array or an atom. `_Unpickler` supplies the real function."""
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, protocol=4)
+        self.arrays: list[Any] = []
+        self.atoms: list[Atom] = []
+
+    def reducer_override(self, obj: Any) -> Any:
+        if obj is _set_aside:
+            return NotImplemented
+        if _is_numeric_array(obj):
+            self.arrays.append(obj)
+            return _set_aside, (True, len(self.arrays) - 1)
+        if is_atom(obj) or not _can_pickle(obj):
+            self.atoms.append(Atom(obj))
+            return _set_aside, (False, len(self.atoms) - 1)
+        return NotImplemented
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, shell: Shell, arrays: Sequence[Any]) -> None:
+        super().__init__(io.BytesIO(shell.pickled))
+        self._atoms, self._arrays = shell.atoms, arrays
+
+    def find_class(self, module: str, name: str, /) -> Any:
+        atoms, arrays = self._atoms, self._arrays  # Were `self` captured, a cycle would keep the arrays alive.
+        return lambda is_array, index: arrays[index] if is_array else atoms[index].value
