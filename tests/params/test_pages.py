@@ -1,5 +1,8 @@
+import ctypes
 import mmap
+import re
 import weakref
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -53,6 +56,35 @@ def test_the_systems_own_setting_is_followed(setting, tmp_path, monkeypatch):
     if setting:
         pages._SETTING.write_text(setting)
     assert pages._madvise.__wrapped__() is None
+
+
+def huge_bytes(address):
+    """How much of the mapping that holds `address` the kernel keeps in huge pages."""
+    pattern = r"^([0-9a-f]+)-([0-9a-f]+) .*?^AnonHugePages: +(\d+) kB"
+    found = re.findall(pattern, Path("/proc/self/smaps").read_text(), re.MULTILINE | re.DOTALL)
+    return next(1024 * int(size) for start, end, size in found if int(start, 16) <= address < int(end, 16))
+
+
+def kernel_moves_pages_on_request():
+    setting = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+    if not setting.exists() or "[madvise]" not in setting.read_text():
+        return False
+    with mmap.mmap(-1, 2**23, flags=mmap.MAP_PRIVATE) as memory:
+        memory.write(bytes(2**23))
+        start = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(memory)))
+        return ctypes.CDLL(None).madvise(start, ctypes.c_size_t(2**23), 25) == 0
+
+
+def test_the_kernel_reports_huge_pages_after_init():
+    if not kernel_moves_pages_on_request():
+        pytest.skip("This system gives no huge pages on request.")
+    table = jnp.ones(SHAPE).block_until_ready()
+    middle = table.unsafe_buffer_pointer() + table.nbytes // 2
+    before = huge_bytes(middle)
+    if before > table.nbytes / 4:
+        pytest.skip("The allocator reused memory that has huge pages already.")
+    fnopt.sgd(1.0).init(table)
+    assert huge_bytes(middle) - before > table.nbytes / 2
 
 
 def test_a_moved_table_keeps_its_values_and_is_still_stepped_in_place():
