@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from fnopt.engine.mesh import replicate, typed_like
 from fnopt.params import dicts, paths
@@ -76,14 +76,28 @@ def _add(path: str, a: Any, b: Any) -> Any:
     return a + b
 
 
-def scale(tree: PyTree, c: ArrayLike) -> PyTree:
-    """Multiply every gradient by the number `c`, keeping its type."""
+def scale(tree: PyTree, c: ArrayLike, dtype: DTypeLike | None = None) -> PyTree:
+    """Multiply every gradient by the number `c`. Each keeps its type, unless `dtype` is given.
+
+    In float16 a product below 6e-8 is zero, so undo loss scaling with `dtype=jnp.float32`. An optimizer takes
+    float32 gradients for float16 parameters.
+
+    >>> small = Rows([0], jnp.float16([2**-10]), 3)
+    >>> scale(small, 2**-15).values.item(), scale(small, 2**-15, jnp.float32).values.item() == 2**-25
+    (0.0, True)
+    """
     if jnp.ndim(c):
         raise ValueError(f"scale needs one number, but got an array of shape {jnp.shape(c)}.")
 
+    if dtype is not None and not jnp.issubdtype(dtype, jnp.inexact):
+        raise TypeError(f"scale needs a floating-point dtype, such as jnp.float32, but got {np.dtype(dtype)}.")
+
     def times(array: jax.Array) -> jax.Array:
         array = jnp.asarray(array)
-        return (array.astype(paths.wide_dtype(array.dtype)) * c).astype(array.dtype)
+        wanted = array.dtype if dtype is None else dtype
+        return (array.astype(jnp.promote_types(paths.wide_dtype(array.dtype), paths.wide_dtype(wanted))) * c).astype(
+            wanted
+        )
 
     return _map(lambda rows: rows.with_values(times(rows.values)), times, tree)
 

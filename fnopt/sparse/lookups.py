@@ -1,5 +1,6 @@
 """Lookups with padding, and pooled bags. Plain indexing is sparse too; these add conveniences."""
 
+import dataclasses
 import functools
 from typing import Any, Literal
 
@@ -37,9 +38,7 @@ def lookup(
     >>> lookup(jnp.array([10.0, 20.0, 30.0]), [2, -1, 0], padding_id=0).tolist()
     [30.0, 0.0, 0.0]
     """
-    table, ids = _table(table, "lookup"), _without_padding(as_ids(ids, "lookup"), padding_id)
-    if check:
-        ids = _checked(ids, len(table))
+    table, ids = _table_and_ids("lookup", table, ids, padding_id, check)
     rows = _read(table, ids)
     if grad_scale is None:
         return rows
@@ -54,6 +53,7 @@ def bag(
     num_bags: int | None = None,
     combine: Literal["sum", "mean", "sqrtn", "max"] = "sum",
     padding_id: int | None = None,
+    check: bool = False,
 ) -> jax.Array:
     """Look up rows and pool them. Padding takes no part, and an empty bag is zero.
 
@@ -66,15 +66,20 @@ def bag(
         combine: `"mean"` divides the sum by the sum of the weights, and `"sqrtn"` by the root of the sum
             of their squares. Without `weights` each is 1.
         padding_id: An id that stands for nothing, as negative ids do.
+        check: Raise for an id past the end, as `lookup` does.
 
     >>> bag(jnp.array([10.0, 20.0, 30.0]), [[0, 2], [1, -1], [-1, -1]], combine="mean").tolist()
     [20.0, 20.0, 0.0]
     """
     if combine not in ("sum", "mean", "sqrtn", "max"):
         raise ValueError(f"bag cannot combine by {combine!r}. Use 'sum', 'mean', 'sqrtn' or 'max'.")
-    table, ids = _table(table, "bag"), _without_padding(as_ids(ids, "bag"), padding_id)
+    table, ids = _table_and_ids("bag", table, ids, padding_id, check)
+    factors = _per_id(1 if weights is None else weights, ids, "bag", "weights")
     dtype = wide_dtype(table.dtype)
-    factors = _per_id(1 if weights is None else weights, ids, "bag", "weights").astype(dtype)
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        is_whole = combine == "sum" and not jnp.issubdtype(factors.dtype, jnp.inexact)
+        dtype = jnp.result_type(dtype, factors if is_whole else float)
+    factors = factors.astype(dtype)
     if segments is None:
         if ids.ndim == 0 or num_bags is not None:
             raise ValueError("bag needs ids with an axis to pool over, or both `segments` and `num_bags`.")
@@ -108,15 +113,40 @@ def bag(
     return pooled.astype(table.dtype) if jnp.issubdtype(table.dtype, jnp.floating) else pooled
 
 
-def _table(table: ArrayLike, owner: str) -> jax.Array:
-    table = jnp.asarray(table)
+def _table_and_ids(
+    owner: str, table: ArrayLike, ids: Any, padding_id: int | None, check: bool
+) -> tuple[jax.Array, jax.Array]:
+    """The ids are int32, with -1 for `padding_id`."""
+    table, narrow = jnp.asarray(table), as_ids(ids, owner)
     if table.ndim == 0:
         raise ValueError(f"{owner} needs a table with an axis of rows, but got a scalar.")
-    return table
+    if padding_id is not None:
+        narrow = jnp.where(narrow == padding_id, -1, narrow)
+    if not check:
+        return table, narrow
+    if not any(isinstance(x, jax.core.Tracer) for x in (ids, padding_id)):
+        given = np.asarray(ids)
+        _Check(owner, len(table))(given[given != padding_id])
+        return table, narrow
+    shape = jax.ShapeDtypeStruct(narrow.shape, narrow.dtype)
+    return table, jax.pure_callback(_Check(owner, len(table)), shape, narrow, vmap_method="expand_dims")
 
 
-def _without_padding(ids: jax.Array, padding_id: int | None) -> jax.Array:
-    return ids if padding_id is None else jnp.where(ids == padding_id, -1, ids)
+@dataclasses.dataclass(frozen=True)
+class _Check:
+    """Unlike a closure it equals the one in an earlier trace, whose compiled program is then reused."""
+
+    owner: str
+    num_rows: int
+
+    def __call__(self, ids: Any) -> np.ndarray:
+        ids = np.asarray(ids)
+        if (past := ids[ids >= self.num_rows]).size:
+            raise IndexError(
+                f"{self.owner} got id {past[0]}, but the table has {self.num_rows} rows, so ids must be below "
+                f"{self.num_rows}. Grow the table, or map unknown ids to -1."
+            )
+        return ids
 
 
 def _per_id(numbers: ArrayLike, ids: jax.Array, owner: str, name: str) -> jax.Array:
@@ -134,22 +164,6 @@ def _read(table: jax.Array, ids: jax.Array) -> jax.Array:
     if mesh and mesh.explicit_axes:  # The rows are laid out as their ids are.
         sharding = NamedSharding(mesh, PartitionSpec(*jax.typeof(ids).sharding.spec))
     return table.at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False, out_sharding=sharding)
-
-
-def _checked(ids: jax.Array, num_rows: int) -> jax.Array:
-    def check(ids: Any) -> np.ndarray:
-        ids = np.asarray(ids)
-        if (past := ids[ids >= num_rows]).size:
-            raise IndexError(
-                f"lookup got id {past[0]}, but the table has {num_rows} rows, so ids must be below "
-                f"{num_rows}. Grow the table, or map unknown ids to -1."
-            )
-        return ids
-
-    if not isinstance(ids, jax.core.Tracer):
-        check(ids)
-        return ids
-    return jax.pure_callback(check, jax.ShapeDtypeStruct(ids.shape, ids.dtype), ids, vmap_method="expand_dims")
 
 
 @jax.custom_jvp

@@ -82,6 +82,24 @@ def test_bags_match_a_loop(combine):
         np.testing.assert_allclose(grad, expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("dtype", [np.int8, np.int32, np.uint32])
+@pytest.mark.parametrize(("combine", "expected"), [("sum", 20), ("mean", 20), ("sqrtn", 20 * 2**0.5), ("max", 15)])
+def test_an_integer_table_takes_fractional_weights(dtype, combine, expected):
+    assert fnopt.bag(np.array([10, 20, 30], dtype), [0, 2], 0.5, combine=combine) == pytest.approx(expected)
+
+
+def test_a_sum_of_integers_stays_exact():
+    assert fnopt.bag(np.array([2**24, 1], np.int32), [0, 1]).item() == 2**24 + 1
+
+
+@pytest.mark.parametrize("read", [fnopt.lookup, fnopt.bag])
+def test_check_names_a_wide_id_and_spares_padding(read):
+    with pytest.raises(IndexError, match="id 4294967297,"):
+        read(TABLE, np.array([2**32 + 1]), check=True)
+    for call in read, jax.jit(read, static_argnames=("padding_id", "check")):
+        assert not call(TABLE, np.array([9]), padding_id=9, check=True).any()
+
+
 def test_check_names_an_id_past_the_end():
     with pytest.raises(IndexError, match="id 4, but the table has 3 rows"):
         fnopt.lookup(TABLE[:3], [1, 4], check=True)
