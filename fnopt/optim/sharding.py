@@ -11,8 +11,10 @@ from fnopt.engine.mesh import mesh_of
 from fnopt.optim.foreign import owner_of
 from fnopt.optim.stage import SCALARS
 from fnopt.optim.state import State
-from fnopt.params.paths import Arrays, PyTree
-from fnopt.params.static import Jitted, hide, reveal
+from fnopt.params import dicts
+from fnopt.params.donation import unshared
+from fnopt.params.paths import Arrays, PyTree, is_array
+from fnopt.params.static import Jitted
 
 
 def automatic(function: Callable[..., Any], like: PyTree) -> Callable[..., Any]:
@@ -93,24 +95,36 @@ class InPlace:
         self._options = {"donate_argnums": (0, 1)} if donate else {}
         self._plain = Jitted(function, models, **self._options)
         self._placed: dict[Hashable, Jitted] = {}
+        self._may_share = donate
 
     def _choose(self, params: PyTree, state: Any, *args: Any) -> tuple[Jitted, tuple[Any, ...]]:
         mesh = _mesh(state)
         if mesh is None or any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((params, state, args))):
             return self._plain, (params, state, *args)
-        leaves, structure = jax.tree.flatten(hide((params, state)))
+        leaves, structure = dicts.flatten((params, state))
         everywhere = NamedSharding(mesh, PartitionSpec())
         # A leaf that was never placed would come back on the mesh, and the next call would recompile.
-        leaves = [leaf if _placement(leaf) else jax.device_put(leaf, everywhere) for leaf in leaves]
-        key = (structure, *(leaf.sharding for leaf in leaves))
+        leaves = [x if not is_array(x) or _placement(x) else jax.device_put(x, everywhere) for x in leaves]
+        key = (structure, *(leaf.sharding if is_array(leaf) else None for leaf in leaves))
         if key not in self._placed:
-            shardings = (*structure.unflatten(key[1:]), *[None] * (self._results - 2))
+            shardings = (*dicts.registered(structure.unflatten(key[1:])), *[None] * (self._results - 2))
             self._placed[key] = Jitted(self._function, self._models, out_shardings=shardings, **self._options)
-        return self._placed[key], (*reveal(structure.unflatten(leaves)), *args)
+        placed = structure.unflatten(leaves)
+        # On a mesh, XLA's refusal of an array that is donated twice can end the process.
+        if self._options and len({id(leaf) for leaf in leaves}) < len(leaves):
+            placed = unshared(placed, args)
+        return self._placed[key], (*placed, *args)
 
     def __call__(self, params: PyTree, state: State, /, *args: Any, **kwargs: Any) -> Any:
+        if self._may_share:  # A step's own results share no memory, so later calls are not searched.
+            (params, state), self._may_share = unshared((params, state), (args, kwargs)), False
         jitted, arguments = self._choose(params, state, *args)
-        return jitted(*arguments, **kwargs)
+        try:
+            return jitted(*arguments, **kwargs)
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if "f(donate(a), " not in str(error):
+                raise
+        return jitted(*unshared(arguments[:2], (args, kwargs)), *args, **kwargs)
 
     def trace(self, params: PyTree, state: State, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
         """As the method of a function that `jax.jit` returns."""

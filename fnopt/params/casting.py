@@ -6,7 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fnopt.params import dicts, objects
+from fnopt.params.paths import is_array
+from fnopt.params.warning import warn
+
 _KINDS = (jnp.integer, jnp.floating, jnp.complexfloating)
+_HOST_TYPES = (np.ndarray, np.integer)
+_RANGES = {"i": range(-(2**31), 2**31), "u": range(2**32)}
 
 
 def cast(path: str, value: Any, dtype: Any = None) -> Any:
@@ -36,6 +42,37 @@ def check_fits(path: str, value: Any, dtype: Any) -> None:
                 f"The values of {path!r} run from {low} to {high}, which {dtype} cannot hold. Use a "
                 "wider dtype; 64-bit types need jax.config.update('jax_enable_x64', True)."
             )
+
+
+def would_wrap(value: Any) -> bool:
+    """Whether `value` holds 64-bit NumPy integers that JAX would silently cut to 32 bits."""
+    if not isinstance(value, _HOST_TYPES) or value.itemsize != 8 or not (fitting := _RANGES.get(value.dtype.kind)):
+        return False
+    # The `arg` forms take a third of the time, which counts at every step.
+    fits = not value.size or (value.item(value.argmin()) in fitting and value.item(value.argmax()) in fitting)
+    return not fits and jax.dtypes.canonicalize_dtype(value.dtype) != value.dtype
+
+
+def wide_integers(args: Any, kwargs: Any) -> dict[str, Any]:
+    """The arrays among a call's arguments for which `would_wrap` holds, by where they are."""
+    return {
+        name + jax.tree_util.keystr(keys): array
+        for name, value in [*((f"Argument {i + 1}", value) for i, value in enumerate(args)), *kwargs.items()]
+        for keys, leaf in jax.tree.leaves_with_path(dicts.registered(value))
+        for array in ([leaf] if is_array(leaf) else objects.arrays_in(leaf))
+        if would_wrap(array)
+    }
+
+
+def warn_of_wrapping(where: str, value: Any) -> None:
+    """Name an entry of `value`, for which `would_wrap` holds."""
+    value = np.ravel(value)
+    narrow = value.astype(jax.dtypes.canonicalize_dtype(value.dtype))
+    first = np.argmax(narrow != value)
+    warn(
+        f"{where} holds {value[first]}, which JAX's {narrow.dtype} turns into {narrow[first]}. As an id it would "
+        "name the wrong row. Map ids to rows in NumPy first, as by `ids % num_rows`, or set jax_enable_x64."
+    )
 
 
 def _host_array(path: str, value: Any) -> Any:

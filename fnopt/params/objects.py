@@ -28,11 +28,16 @@ def is_atom(value: Any) -> bool:
     is_frozen = dataclasses.is_dataclass(kind) and kind.__dataclass_params__.frozen  # pyright: ignore
     if is_frozen or isinstance(value, tuple | frozenset | types.MethodType):
         return False
-    try:
-        hash(value)
-    except TypeError:
+    if _hash(value) is None:
         return False
     return kind.__hash__ is not object.__hash__ or kind is object or (callable(value) and hasattr(value, "__name__"))
+
+
+def _hash(value: Any) -> int | None:
+    try:
+        return hash(value)
+    except TypeError:
+        return None
 
 
 class Atom:
@@ -45,7 +50,7 @@ class Atom:
         if isinstance(value, float | complex | np.inexact):  # NaN is to equal itself, and -0.0 is not 0.0.
             self._key = type(value), repr(value)
         else:  # The hash is kept because the value may be changed in place.
-            self._key = type(value), hash(value) if type(value).__hash__ else None, value
+            self._key = type(value), _hash(value), value
 
     def __hash__(self) -> int:
         return hash(self._key[:2])
@@ -73,8 +78,8 @@ def take_apart(value: Any) -> tuple[Shell, list[Any]]:
     return Shell(file.getvalue(), tuple(pickler.atoms)), pickler.arrays
 
 
-def holds_arrays(value: Any) -> bool:
-    return not is_atom(value) and bool(take_apart(value)[1])
+def arrays_in(value: Any) -> list[Any]:
+    return [] if is_atom(value) else take_apart(value)[1]
 
 
 def key_of(value: Any) -> Hashable:
@@ -98,12 +103,6 @@ def _is_numeric_array(value: Any) -> bool:
     return isinstance(value, jax.Array)
 
 
-def _can_pickle(value: Any) -> bool:
-    with contextlib.suppress(Exception):  # Locks, files and devices refuse, each in its own way.
-        return not isinstance(value.__reduce_ex__(4), str)
-    return False
-
-
 def _set_aside(is_array: bool, index: int) -> Any:
     """Stands in the bytes for an array or an atom. `_Unpickler` supplies the real function."""
 
@@ -120,10 +119,11 @@ class _Pickler(pickle.Pickler):
         if _is_numeric_array(obj):
             self.arrays.append(obj)
             return _set_aside, (True, len(self.arrays) - 1)
-        if is_atom(obj) or not _can_pickle(obj):
-            self.atoms.append(Atom(obj))
-            return _set_aside, (False, len(self.atoms) - 1)
-        return NotImplemented
+        with contextlib.suppress(Exception):  # Locks, files and devices refuse to be pickled, each in its own way.
+            if not is_atom(obj) and isinstance(recipe := obj.__reduce_ex__(4), tuple):
+                return recipe
+        self.atoms.append(Atom(obj))
+        return _set_aside, (False, len(self.atoms) - 1)
 
 
 class _Unpickler(pickle.Unpickler):

@@ -13,7 +13,7 @@ import numpy as np
 from jax.tree_util import DictKey, GetAttrKey, SequenceKey
 
 from fnopt.params import dicts
-from fnopt.params.objects import holds_arrays
+from fnopt.params.objects import arrays_in
 from fnopt.params.warning import warn
 
 PyTree = Any
@@ -134,7 +134,7 @@ def arrays(tree: PyTree) -> dict[str, Any]:
 def warn_of_hidden_arrays(params: PyTree) -> None:
     """Warn of arrays that will not be trained because they lie in objects that are not pytrees."""
     leaves = {path: leaf for path, leaf in flatten(params)[0].items() if not (is_array(leaf) or is_sparse(leaf))}
-    if hidden := [path for path, leaf in leaves.items() if holds_arrays(leaf)]:
+    if hidden := [path for path, leaf in leaves.items() if arrays_in(leaf)]:
         warn(
             f"The arrays in {listing(hidden)} are not trained, because a {type(leaves[hidden[0]]).__name__} is not a "
             "pytree. Hold them in a dict, or register the class, as with jax.tree_util.register_dataclass."

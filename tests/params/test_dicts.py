@@ -4,6 +4,7 @@ import collections
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import fnopt
@@ -59,6 +60,18 @@ def test_flatten_enters_it_and_unflatten_rebuilds_it(kind):
     assert kind is not Sealed or node.label == "kept"
     assert kind is not Defaulting or node["new"] == []
     assert jax.tree.leaves(node)[0] is node  # JAX's own view of the class is as it was.
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_it_is_trained(kind):
+    def loss(params, batch):
+        return params["inner"]["w"][batch["w"]].sum() * params["inner"]["n"] * batch["n"]
+
+    opt, batch = fnopt.sgd(1.0), kind(w=np.array([1]), n=3)
+    params = {"inner": kind(w=jnp.zeros(2), n=2)}
+    params, state = opt.update(params, fnopt.scale(fnopt.grad(loss)(params, batch), 0.5), opt.init(params))
+    params = fnopt.train_step(loss, opt)(params, state, batch)[0]
+    assert type(params["inner"]) is kind and params["inner"]["w"].tolist() == [0, -9]
 
 
 def test_it_is_saved_and_packed(tmp_path):

@@ -1,8 +1,11 @@
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import fnopt
 from fnopt.params.static import Jitted, Static, hide, reveal
 
 X = np.arange(6.0, dtype=np.float32)
@@ -14,11 +17,19 @@ def test_hide_leaves_only_arrays_and_reveal_undoes_it():
     assert all(reveal(hide(tree))[key] is tree[key] for key in tree)
 
 
-def test_statics_are_equal_by_type_and_value_or_else_by_identity():
-    unhashable = {1}
+def test_statics_are_equal_by_type_and_value():
     assert Static("a") == Static("a") and hash(Static((1, 2))) == hash(Static((1, 2)))
-    assert Static(1) != Static(1.0) and Static(1) != Static(True)
-    assert Static(unhashable) == Static(unhashable) != Static({1})
+    assert Static(1) != Static(1.0) and Static(1) != Static(True) and Static(0.0) != Static(-0.0)
+    assert Static({1}) == Static({1}) != Static({2}) and Static(float("nan")) == Static(float("nan"))
+    assert Static(X) == Static(X.copy()) != Static(X + 1) and Static(X) != Static(X.reshape(2, 3))
+
+
+def test_pickled_optimizers_are_equal_only_if_their_frozen_rows_are():
+    def copied(rows):
+        return pickle.loads(pickle.dumps(fnopt.freeze(fnopt.sgd(0.1), "*", rows=rows)))
+
+    rows = [[True, False], [False, True], slice(1), slice(2)]
+    assert [[copied(a) == copied(b) for b in rows] for a in rows] == np.eye(4, dtype=bool).tolist()
 
 
 def test_python_values_go_in_and_come_out():
