@@ -74,6 +74,13 @@ def is_staging() -> bool:
     return isinstance(jax.device_put(np.float32(0)), jax.core.Tracer)
 
 
+def may_be_differentiated(value: Any) -> bool:
+    """Whether a value is traced by anything but `vmap`."""
+    while type(value).__name__ == "BatchTracer":
+        value = value.val
+    return isinstance(value, jax.core.Tracer)
+
+
 def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
     """How many of a scan's operands are constants, and how many the carry."""
     if "num_carry" in eqn.params:  # JAX 0.10

@@ -1,11 +1,14 @@
 """`grad` and `value_and_grad`, with `Rows` for tables."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 from fnopt.params import paths
 from fnopt.params.paths import Pattern, PyTree
+from fnopt.params.static import hide
 from fnopt.sparse.derive import Derivative
+from fnopt.sparse.numbers import with_numbers_as_inputs
 from fnopt.sparse.reuse import call_compiled
 
 
@@ -18,7 +21,7 @@ def value_and_grad(
     dense gradient; `explain` says which. Leaves that are not floating-point arrays get `None`.
 
     Args:
-        f: A function `f(params, *args)` that returns a scalar. It is traced, as under `jax.jit`.
+        f: A function `f(params, *args)` that returns a scalar. It is traced at every call.
         has_aux: Whether it returns `(scalar, aux)` instead.
         sparse: Paths whose gradients must be `Rows`. A dense one raises and names the cause.
         dense: Paths whose gradients are to be arrays in any case.
@@ -33,14 +36,16 @@ def value_and_grad(
             f"has_aux must be True or False, but is {has_aux!r}. There is no argnums: the gradient is for the "
             "first argument, which may be any pytree."
         )
-    derivative = Derivative(f, has_aux, sparse, dense)
-    options = (has_aux, paths.globs(sparse), paths.globs(dense))
-
-    def compute(params: PyTree, /, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
-        return derivative.evaluate(derivative.program(params, args, kwargs), params, {})
+    derivative = Derivative(f, has_aux, paths.globs(sparse), paths.globs(dense))
 
     def wrapped(params: PyTree, /, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
-        return call_compiled(f, options, compute, (params, *args), kwargs)
+        own = dataclasses.replace(derivative, loss=with_numbers_as_inputs(f), sparse=sparse, dense=dense)
+
+        def compute(params: PyTree, /, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
+            paths.warn_of_hidden_arrays(params)
+            return own.evaluate(own.program(params, args, kwargs), params, {}, then=hide)
+
+        return call_compiled(f, None, compute, (params, *args), kwargs)
 
     return wrapped
 

@@ -1,11 +1,10 @@
-"""Compiling a gradient once when it is called without `jit`, where the dense one would really be computed.
+"""Compiling a gradient that is called without `jit`, where the dense one would really be computed.
 
-There are two caches. A loss is traced again only when something that it captured has changed, and a new
-trace is compiled only if it differs from the earlier ones in more than the arrays that it captured.
+The loss is traced at every call, as by `jax.grad`, so it never sees an old value. Only compiled programs are kept.
 """
 
+import contextlib
 import functools
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -15,116 +14,113 @@ import numpy as np
 from jax.extend.core import Literal
 
 from fnopt import compat
+from fnopt.params import casting
+from fnopt.params.objects import Atom
 from fnopt.params.paths import is_array
-from fnopt.params.static import Jitted, Static
-from fnopt.sparse.captured import Snapshot
+from fnopt.params.static import hide, reveal, trace_with
 
-_LIMIT = 32  # Each entry keeps a compiled program alive, or whatever its function captured.
-_traces: OrderedDict[Hashable, tuple[Snapshot, "_Reused"]] = OrderedDict()
-_programs: OrderedDict[Hashable, Callable[..., Any]] = OrderedDict()
+_NEEDS_ANOTHER_TYPE = (TypeError, AttributeError, jax.errors.JAXIndexError)
 
 
 def call_compiled(
     loss: Callable[..., Any], options: Hashable, function: Callable[..., Any], args: Any, kwargs: Any
 ) -> Any:
-    """Call `function`, which depends on `loss` and `options` alone, under `jit`."""
+    """Call `function` under `jit`, and compile it only if no recent call had the same trace."""
+
+    def gradient(*args: Any, **kwargs: Any) -> Any:
+        return hide(function(*args, **kwargs))
+
     if compat.is_staging():
-        return Jitted(lambda: function(*args, **kwargs), models=0)()
-    statics = [leaf for leaf in jax.tree.leaves((args, kwargs)) if _may_change(leaf)]
-    code = getattr(loss.func if isinstance(loss, functools.partial) else loss, "__code__", None)
-    key = (code or Static(loss), options)
-    before, reused = _traces.pop(key, (None, None))
-    now = Snapshot(loss, *statics)
-    if reused is None or before != now:
-        reused = _Reused()
-    reused.pending, reused.was_traced = function, False
-    result = reused(*args, **kwargs)
-    if not reused.holds_tracers:  # Tracing may itself change what was captured, so look again after it.
-        _remember(_traces, key, (Snapshot(loss, *statics) if reused.was_traced else now, reused))
-    return result
+        return reveal(jax.jit(lambda: gradient(*args, **kwargs))())
+    program, types, leaves = _trace(gradient, args, kwargs)
+    for where, array in casting.wide_integers(args, kwargs).items():
+        casting.warn_of_wrapping(where, array)
+    jaxpr, constants = compat.opened(program)
+    jaxpr, inputs = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars]), [*constants, *leaves]
+    run = _compiled(_Program(jaxpr, any(map(compat.may_be_differentiated, inputs))))
+    return reveal(jax.tree.structure(types).unflatten(run(*inputs)))
 
 
-def _may_change(leaf: Any) -> bool:
-    return not (is_array(leaf) or isinstance(leaf, int | float | str))
+def _trace(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Trace the arrays, and pass all else as it is.
+
+    Failing that, the loss may want NumPy's own arrays, as `jax.grad` passes them, or traced numbers, as `jit` does.
+    """
+
+    def tracing(is_traced: Callable[[Any], bool], args: Any = args, kwargs: Any = kwargs) -> Any:
+        def is_known(leaf: Any) -> bool:
+            return not isinstance(leaf, jax.Array) and (not is_traced(leaf) or casting.would_wrap(leaf))
+
+        return trace_with(is_known, function, args, kwargs)
+
+    try:
+        return tracing(_has_axes)
+    except OverflowError as error:  # JAX refuses `w / (n * n)` if the product needs 64 bits, unless it is a float.
+        failure, retries = error, [(_has_axes, *_with_largest_int_as_float((args, kwargs)))]
+    except _NEEDS_ANOTHER_TYPE as error:
+        failure, retries = error, [(lambda leaf: False,), (lambda leaf: is_array(leaf) or type(leaf) in (int, float),)]
+    for retry in retries:
+        with contextlib.suppress(OverflowError, *_NEEDS_ANOTHER_TYPE):
+            return tracing(*retry)
+    raise failure
 
 
-def _remember(cache: OrderedDict[Hashable, Any], key: Hashable, value: Any) -> None:
-    cache[key] = value
-    if len(cache) > _LIMIT:
-        cache.popitem(last=False)
+def _has_axes(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray) and leaf.ndim > 0
 
 
-class _Reused(Jitted):
-    """Passes the arrays that the function captured as arguments, so that other functions can share its program."""
-
-    pending: Callable[..., Any]
-    """The latest function that computes the same thing. It is the one to trace if the arguments are new."""
-
-    def __init__(self) -> None:
-        self.was_traced = self.holds_tracers = False
-        self._runners: OrderedDict[Hashable, Callable[..., Any]] = OrderedDict()
-        super().__init__(self._gradient, models=1)
-
-    def _gradient(self, *args: Any, **kwargs: Any) -> Any:
-        self.was_traced = True
-        return self.pending(*args, **kwargs)
-
-    def _compile(self, function: Callable[..., Any]) -> Any:
-        trace = jax.make_jaxpr(function, return_shape=True)
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            program, types = trace(*args, **kwargs)
-            (jaxpr, constants), leaves = compat.opened(program), jax.tree.leaves((args, kwargs))
-            self.holds_tracers |= _any_tracer(constants)
-            # An outer transformation may use custom derivative rules, which cannot be compared.
-            transformed = _any_tracer([*constants, *leaves])
-            run = self._runners.pop((jaxpr, transformed), None) or (_runner if transformed else _shared_runner)(jaxpr)
-            _remember(self._runners, (jaxpr, transformed), run)
-            return jax.tree.structure(types).unflatten(run(list(constants), *leaves))
-
-        return call
+def _with_largest_int_as_float(tree: Any) -> Any:
+    largest = max((abs(leaf) for leaf in jax.tree.leaves(tree) if type(leaf) is int), default=0)
+    is_exact = largest <= 2**53
+    return jax.tree.map(lambda x: float(x) if is_exact and type(x) is int and abs(x) == largest else x, tree)
 
 
-def _any_tracer(leaves: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+class _Program:
+    """A jaxpr that equals another only if they compute the same function of their inputs.
+
+    Custom derivative rules are new objects in every trace, so they count only if it will be differentiated again.
+    """
+
+    def __init__(self, jaxpr: Any, with_rules: bool) -> None:
+        self.jaxpr, self._with_rules = jaxpr, with_rules
+        self._key = self._form(jaxpr)
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Program) and self._key == other._key
+
+    def _form(self, jaxpr: Any) -> Hashable:
+        numbers: dict[Any, Hashable] = {var: i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
+        form: list[Any] = [len(jaxpr.constvars), *(var.aval for var in numbers)]
+
+        def atoms(found: list[Any]) -> Hashable:
+            return tuple((x.aval, self._value_form(x.val)) if isinstance(x, Literal) else numbers[x] for x in found)
+
+        for eqn in jaxpr.eqns:
+            params = eqn.params if self._with_rules else compat.evaluated_params(eqn)
+            form.append((eqn.primitive, atoms(eqn.invars), self._value_form(tuple(params.items())), repr(eqn.ctx)))
+            numbers |= {var: (len(form), i) for i, var in enumerate(eqn.outvars)}
+        return (*form, atoms(jaxpr.outvars))
+
+    def _value_form(self, value: Any) -> Hashable:
+        if compat.is_jaxpr(value):
+            jaxpr, constants = compat.opened(value)
+            return self._form(jaxpr), self._value_form(tuple(constants))
+        if type(value) in (tuple, list):
+            return tuple(map(self._value_form, value))
+        if isinstance(value, jax.Array):  # It is immutable, and `self.jaxpr` keeps any other from its address.
+            return jax.Array, id(value)
+        if hasattr(type(value), "__array__"):
+            array = np.asarray(value)
+            return array.dtype, array.shape, array.tobytes()
+        return Atom(value)
 
 
-def _runner(jaxpr: Any) -> Callable[..., Any]:
-    def gradient(constants: list[Any], *args: Any) -> list[Any]:
-        return jax.core.eval_jaxpr(jaxpr, constants, *args)
+@functools.lru_cache(maxsize=32)
+def _compiled(program: _Program) -> Callable[..., Any]:
+    def gradient(*inputs: Any) -> list[Any]:
+        return jax.core.eval_jaxpr(program.jaxpr, [], *inputs)
 
     return jax.jit(gradient)
-
-
-def _shared_runner(jaxpr: Any) -> Callable[..., Any]:
-    key = _form(jaxpr)
-    runner = _programs.pop(key, None) or _runner(jaxpr)
-    _remember(_programs, key, runner)
-    return runner
-
-
-def _form(jaxpr: Any) -> Hashable:
-    """Equal for two jaxprs only if they compute the same function of their constants and arguments."""
-    numbers = {var: i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
-    form: list[Any] = [len(jaxpr.constvars), *(var.aval for var in numbers)]
-
-    def atoms(found: list[Any]) -> Hashable:
-        return tuple((x.aval, _value_form(x.val)) if isinstance(x, Literal) else numbers[x] for x in found)
-
-    for eqn in jaxpr.eqns:
-        params = tuple((name, _value_form(value)) for name, value in compat.evaluated_params(eqn).items())
-        form.append((eqn.primitive, atoms(eqn.invars), params, repr(eqn.ctx)))
-        numbers |= {var: (len(form), i) for i, var in enumerate(eqn.outvars)}
-    return (*form, atoms(jaxpr.outvars))
-
-
-def _value_form(value: Any) -> Hashable:
-    if compat.is_jaxpr(value):
-        jaxpr, constants = compat.opened(value)
-        return _form(jaxpr), _value_form(tuple(constants))
-    if type(value) in (tuple, list):
-        return tuple(map(_value_form, value))
-    if isinstance(value, float | np.generic) or (not isinstance(value, jax.Array) and hasattr(value, "__array__")):
-        array = np.asarray(value)
-        return array.dtype, array.shape, array.tobytes()
-    return Static(value)

@@ -2,9 +2,12 @@
 
 import dataclasses
 import functools
+import os
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -31,18 +34,77 @@ def slope(loss, *args):
     return np.asarray(fnopt.grad(loss)(TABLE, *args).values).item()
 
 
-def test_a_new_wrapper_and_new_numbers_trace_nothing(compilations):
-    traces = []
+def test_new_numbers_and_a_new_wrapper_compile_nothing(compilations):
+    def loss(w, ids, row, factor):
+        return (fnopt.lookup(w, ids, check=True).sum() + w[row] + jnp.take(w, row)) * (1 - factor)
 
-    def loss(w, ids, factor):
-        traces.append(1)
-        return w[ids].sum() * factor * 1.5
+    for step, (row, factor) in enumerate([(2, 0.5), (3, 0.25), (2, -1.0)]):
+        grads = fnopt.grad(lambda *args: loss(*args), sparse="*")(TABLE, IDS - step, row, factor)
+        assert bool(compilations) == (step == 0)
+        expected = np.bincount([3 - step, row, row], minlength=5) * (1 - factor)
+        assert np.bincount(grads.ids, grads.values, 5).tolist() == expected.tolist()
+        compilations.clear()
 
-    assert slope(loss, IDS, 1.0) == 1.5
-    assert compilations
-    compilations.clear()
-    assert [slope(lambda *args: loss(*args), IDS + i, 2.0 * i) for i in (0, 1, 1)] == [0, 3, 3]
-    assert len(traces) == 2 and not compilations
+
+@pytest.mark.parametrize(
+    ("loss", "argument"),
+    [
+        (lambda w, n: w.sum() * (1 / (n * n)), 50_000),
+        (lambda w, n: w.sum() / float(n * n), np.int64(50_000)),
+        (lambda w, x: w.sum() * ((x + 1) - x), 1e9),
+        (lambda w, n: w.sum() * isinstance(n, int), 2),
+        (lambda w, n: w[n] + w[n + 1] * w[:n].sum(), 2),
+        (lambda w, ids: sum(w[i] * k for k, i in enumerate(ids)), [4, -1, 0]),
+        (lambda w, x: jax.lax.scan(lambda c, i: (c * x + w[i], None), x, jnp.arange(3))[0], 0.5),
+        (lambda w, mask: w[mask].sum(), TABLE.cumsum() > 2),
+        (lambda w, ids: w[np.unique(ids)].sum(), np.array([1, 1, 2])),
+    ],
+)
+def test_a_loss_sees_what_it_would_under_jax_grad(loss, argument):
+    found = fnopt.to_dense(fnopt.grad(loss)(TABLE, argument))
+    np.testing.assert_allclose(found, jax.grad(loss)(TABLE, argument), rtol=1e-6)
+
+
+def test_a_product_of_python_ints_does_not_wrap():
+    assert slope(lambda w, i, n: w[i] / (n * n), 2, 50_000) == pytest.approx(4e-10, rel=1e-6, abs=0)
+
+
+def test_a_loss_may_also_use_its_arguments_as_under_jit():
+    assert slope(lambda w, ids, x: w[ids.at[0].set(1)].sum() * x.astype(w.dtype), IDS, 2.0) == 2
+
+
+def test_a_captured_nnx_model_is_read_afresh():
+    nnx = pytest.importorskip("flax.nnx")
+    model = nnx.Linear(1, 1, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+
+    def loss(w):
+        return model(w[IDS]).sum()
+
+    assert slope(loss) == 1
+    model.kernel[...] *= 5
+    assert slope(loss) == 5
+
+
+def test_threads_with_fresh_closures():
+    def work(factor):
+        return [slope(lambda w, x=x: (w[IDS] * x).sum()) for x in np.arange(factor, factor + 5.0)[:, None]]
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(work, range(4))) == [list(range(factor, factor + 5)) for factor in range(4)]
+
+
+def test_a_second_derivative_follows_each_losss_own_rule():
+    def curvature(factor):
+        @jax.custom_jvp
+        def same(x):
+            return x
+
+        same.defjvp(lambda primals, tangents: (same(primals[0]), factor * tangents[0]))
+        outer = jax.custom_jvp(lambda x: x)
+        outer.defjvp(lambda primals, tangents: (primals[0], same(primals[0]) * tangents[0]))
+        return jax.grad(lambda w: fnopt.grad(lambda w: outer(w).sum())(w).sum())(jnp.ones(1)).item()
+
+    assert [curvature(2.0), curvature(3.0)] == [2, 3]
 
 
 def test_a_lambda_that_captures_each_batch_compiles_once(compilations):
@@ -56,7 +118,7 @@ def test_a_lambda_that_captures_each_batch_compiles_once(compilations):
 def test_vmap_without_jit_compiles_once(compilations):
     for step in range(2):
         compilations.clear()
-        grads = jax.vmap(fnopt.grad(lambda w, i: w[i]), (None, 0))(TABLE, np.array([step, 2]))
+        grads = jax.vmap(fnopt.grad(lambda w, i: jax.nn.relu(w[i])), (None, 0))(TABLE, np.array([step, 2]))
     assert not compilations and grads.ids.tolist() == [[1], [2]]
 
 
@@ -98,7 +160,7 @@ def changing_losses(monkeypatch):
     """Losses of slope 1, each with a way to make it 2."""
     nested, array, settings = {"factors": [1.0]}, np.ones(1, np.float32), [Settings() for _ in range(4)]
     module, factor = types.ModuleType("config"), 1.0
-    module.__file__, module.factor = __file__, 1.0
+    module.factor, large = 1.0, np.ones(2**19)
 
     class Constants:
         factor = 1.0
@@ -114,6 +176,8 @@ def changing_losses(monkeypatch):
     yield "global", lambda w: w[IDS].sum() * global_factor(), lambda: monkeypatch.setitem(globals(), "FACTOR", 2.0)
     yield "item", lambda w: w[IDS].sum() * nested["factors"][0], lambda: nested["factors"].insert(0, 2.0)
     yield "array", lambda w: (w[IDS] * array).sum(), lambda: array.fill(2)
+    yield "large array", lambda w: w[IDS].sum() * large[-1], lambda: large.fill(2)
+    yield "call", lambda w: w[IDS].sum() * float(os.getenv("FACTOR", "1")), lambda: monkeypatch.setenv("FACTOR", "2")
     yield "attribute", lambda w: settings[0].loss(w), set_on(settings[0])
     yield "method", settings[1].loss, set_on(settings[1])
     yield "callable", settings[2], set_on(settings[2])

@@ -1,0 +1,81 @@
+"""Python numbers among a loss's arguments, when its gradient is called without `jit`.
+
+The loss computes with the numbers themselves, as under `jax.grad`. What they leave in its trace is then made an
+input, so that a new number needs no new program, and `table[i]` is a lookup and not a fixed slice.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.core
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn, Literal, Var
+
+from fnopt import compat
+from fnopt.params.static import hide, reveal
+
+
+def with_numbers_as_inputs(loss: Callable[..., Any]) -> Callable[..., Any]:
+    """The same function, whose trace does not depend on numbers that are only used as factors or indices."""
+    if compat.is_staging():
+        return loss
+
+    def wrapped(params: Any, /, *args: Any, **kwargs: Any) -> Any:
+        numbers = [leaf for leaf in jax.tree.leaves((args, kwargs)) if _is_number(leaf)]
+        if not numbers:
+            return loss(params, *args, **kwargs)
+        program, types = jax.make_jaxpr(lambda: hide(loss(params, *args, **kwargs)), return_shape=True)()
+        jaxpr, constants = compat.opened(program)
+        inputs = _Inputs({int(number) for number in numbers if np.result_type(number).kind in "iu"})
+        jaxpr = jaxpr.replace(eqns=[inputs.lift(eqn) for eqn in jaxpr.eqns], invars=[*jaxpr.invars, *inputs.values])
+        results = jax.core.eval_jaxpr(jaxpr, constants, *inputs.values.values())
+        return reveal(jax.tree.structure(types).unflatten(results))
+
+    return wrapped
+
+
+def _is_number(leaf: Any) -> bool:
+    return type(leaf) in (int, float) or (isinstance(leaf, np.number | np.ndarray) and not leaf.ndim)
+
+
+class _Inputs:
+    """New variables for a jaxpr's floating-point literals, and for its literals and row numbers among `integers`."""
+
+    def __init__(self, integers: set[int]) -> None:
+        self._integers = integers
+        self.values: dict[Var, jax.Array] = {}
+
+    def lift(self, eqn: Any) -> JaxprEqn:
+        if eqn.primitive is lax.slice_p and self._reads_a_given_row(eqn):
+            starts, limits = eqn.params["start_indices"], eqn.params["limit_indices"]
+            index = jax.typeof(np.int32(0))
+            return eqn.replace(
+                primitive=lax.dynamic_slice_p,
+                invars=[*eqn.invars, self._add(starts[0], index), *(Literal(np.int32(i), index) for i in starts[1:])],
+                params={"slice_sizes": tuple(limit - start for start, limit in zip(starts, limits))},
+            )
+        return eqn.replace(invars=[self._add(x.val, x.aval) if self._may_vary(x) else x for x in eqn.invars])
+
+    def _reads_a_given_row(self, eqn: Any) -> bool:
+        shape, starts = eqn.invars[0].aval.shape, eqn.params["start_indices"]
+        is_row = bool(shape) and eqn.params["limit_indices"][0] == starts[0] + 1 and not eqn.params["strides"]
+        return is_row and not self._integers.isdisjoint((starts[0], starts[0] - shape[0]))
+
+    def _may_vary(self, atom: Any) -> bool:
+        if not isinstance(atom, Literal) or np.ndim(atom.val):
+            return False
+        dtype = getattr(atom.aval, "dtype", bool)
+        return jnp.issubdtype(dtype, jnp.floating) or (
+            jnp.issubdtype(dtype, jnp.integer) and int(atom.val) in self._integers
+        )
+
+    def _add(self, value: Any, aval: Any) -> Var:
+        array = jnp.asarray(np.array([value], aval.dtype))[0]  # A scalar would be written into the trace again.
+        var = Var(aval)
+        self.values[var] = lax.convert_element_type_p.bind(
+            array, new_dtype=aval.dtype, weak_type=aval.weak_type, sharding=None
+        )
+        return var
