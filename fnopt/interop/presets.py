@@ -1,5 +1,6 @@
 """The trainers of other toolkits, built from fnopt's rules and stages."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, Unpack
 
@@ -45,7 +46,11 @@ def _eg(h: Mapping[str, Any]) -> Optimizer:
 
 
 def _adam_like(rule: Callable[..., Optimizer]) -> Callable[[Mapping[str, Any]], Optimizer]:
-    return lambda h: rule(h["learning_rate"], h["beta1"], h["beta2"], h["eps"], eps_before_correction=True)
+    def build(h: Mapping[str, Any]) -> Optimizer:
+        stage: Any = rule(h["learning_rate"], h["beta1"], h["beta2"], h["eps"], eps_before_correction=True)._node
+        return Optimizer(dataclasses.replace(stage, one_count=True))
+
+    return build
 
 
 _DYNET: dict[str, tuple[dict[str, Any], Callable[[Mapping[str, Any]], Optimizer]]] = {
@@ -95,7 +100,7 @@ def dynet(
             `learning_rate_min`, `learning_rate_max`, `step_size` and `gamma`.
 
     >>> dynet("adagrad", clip=None, learning_rate=0.5)
-    chain(adagrad(lr=0.5, eps=1e-20))
+    chain(adagrad(lr=0.5, initial_accumulator_value=0.0, eps=1e-20))
     """
     if trainer not in _DYNET:
         raise ValueError(f"DyNet has no trainer {trainer!r}. It has {', '.join(_DYNET)}.")

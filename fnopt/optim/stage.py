@@ -77,6 +77,8 @@ class Idle:
     push: Callable[[Any, jax.Array, jax.Array], jax.Array] | None = None
     drift: Callable[[list[jax.Array], jax.Array, Arrays], jax.Array] | None = None
     anchor: Callable[[Any], Any] | None = None
+    constants: tuple[Any, ...] = ()
+    """The hyperparameters in `drift`, which cannot change while steps are pending."""
 
     @property
     def changes_anything(self) -> bool:
@@ -155,6 +157,11 @@ class Stage:
     @property
     def is_linear(self) -> bool:
         """Whether the step is a multiple of the gradient alone, so that repeated ids need no merging."""
+        return False
+
+    @property
+    def corrects_bias(self) -> bool:
+        """Whether the shared `count` is to be the age of every leaf's slots."""
         return False
 
     @property

@@ -1,6 +1,7 @@
 """Gradient stages. They see a table's gradient after repeated ids have been summed."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import jax
@@ -66,6 +67,9 @@ class _ClipByValue(Stage):
     @property
     def kind(self) -> str:
         return "clip_by_value"
+
+    def arguments(self) -> Mapping[str, Any]:
+        return {"limit": self.low, "high": self.high}
 
     def apply(self, param: jax.Array, grad: Any, slots: Arrays, context: Any) -> tuple[jax.Array, Any, Arrays]:
         return param, jnp.clip(grad, self.low, self.high).astype(grad.dtype), slots

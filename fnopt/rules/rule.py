@@ -193,6 +193,8 @@ class Rule(Stage):
     values: tuple[tuple[str, Any], ...]
     write: str
     slot_dtype: Any
+    one_count: bool = dataclasses.field(default=False, compare=False)
+    """Whether a leaf that is added later is meant to join the count where it stands, as in DyNet."""
     phase: ClassVar = "rule"
 
     @property
@@ -213,10 +215,21 @@ class Rule(Stage):
         slots = set(self.formula._positional[2:])
         return self.formula.trusted and bool(slots - {"velocity"})
 
+    @property
+    def corrects_bias(self) -> bool:
+        return (
+            "count" in self.formula._keywords and dict(self.values).get("bias_correction", True) and not self.one_count
+        )
+
     def arguments(self) -> Mapping[str, Any]:
-        shown = {
-            key: value for key, value in self.values if key == "lr" or not (value is False or hyper.is_zero(value))
-        }
+        """All but the hyperparameters that are off by default and still are."""
+        maker = getattr(sys.modules[self.formula.__module__], self.kind) if self.formula.trusted else None
+        keywords = inspect.signature(maker).parameters if maker else self.formula._keywords
+
+        def is_off(key: str, value: Any) -> bool:
+            return key != "lr" and hyper.is_zero(value) and (key not in keywords or value == keywords[key].default)
+
+        shown = {key: value for key, value in self.values if not is_off(key, value)}
         shown |= {"rounding": self.write} if self.write != "stochastic" else {}
         return shown | ({"slot_dtype": self.slot_dtype.name} if self.slot_dtype else {})
 
