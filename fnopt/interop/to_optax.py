@@ -1,12 +1,17 @@
 """An fnopt optimizer as an Optax transformation."""
 
+import functools
 from typing import TYPE_CHECKING, Any
 
+import jax
 import jax.numpy as jnp
 
+from fnopt.interop.updates import updates_of
 from fnopt.optim.optimizer import Optimizer
-from fnopt.optim.state import State
-from fnopt.params import paths
+from fnopt.optim.plan import Plan
+from fnopt.optim.sharding import InPlace
+from fnopt.optim.state import State, fresh
+from fnopt.params import dicts, paths
 from fnopt.params.paths import PyTree
 from fnopt.sparse.arithmetic import to_dense
 
@@ -29,21 +34,36 @@ def to_optax(opt: Optimizer) -> "optax.GradientTransformationExtraArgs":
     if not isinstance(opt, Optimizer):
         raise TypeError(f"to_optax needs an fnopt optimizer, but got {opt!r}.")
 
+    step = InPlace(functools.partial(updates_of, opt), models=2, results=2)
+
+    def init(params: PyTree) -> State:
+        if type(params).__name__ == "_ParamsPlaceholder":
+            return _outline(opt, params)
+        return _state_of_nothing(opt) if _is_empty(params) else opt.init(params)
+
     def update(updates: PyTree, state: Any, params: PyTree = None, **extra: Any) -> tuple[PyTree, State]:
         if params is None:
             raise ValueError(
                 "A transformation from to_optax needs the parameters: call `tx.update(grads, state, params)`."
             )
-        new, state = opt.update(params, to_dense(updates), state, **(extra if opt._has_optax else {}))
-        (before, structure), after = paths.flatten(params), paths.flatten(new)[0]
-        return paths.unflatten(structure, {path: _difference(after[path], old) for path, old in before.items()}), state
+        if isinstance(state, State) and not any(state.slots.values()) and _is_empty(params):
+            return jax.tree.map(jnp.zeros_like, params), state
+        return step(params, state, to_dense(updates), **(extra if opt._has_optax else {}))
 
-    return optax.GradientTransformationExtraArgs(opt.init, update)
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _difference(new: Any, old: Any) -> Any:
-    """In float32, so that adding it to a 16-bit parameter gives back the rounded result."""
-    if not paths.is_trainable(old):
-        return jnp.zeros_like(old) if paths.is_array(old) else None
-    wide = paths.wide_dtype(old.dtype)
-    return new.astype(wide) - old.astype(wide)
+def _is_empty(params: PyTree) -> bool:
+    """Whether there is nothing to train, as for a label that `optax.partition` gives to no leaf."""
+    return all(paths.is_array(leaf) and not paths.is_trainable(leaf) for leaf in dicts.flatten(params)[0])
+
+
+def _state_of_nothing(opt: Optimizer) -> State:
+    return fresh(Plan(opt._stages, {}, frozenset(), (), jax.tree.structure(None)), {})
+
+
+def _outline(opt: Optimizer, placeholder: Any) -> State:
+    """The state as `optax.tree_map_params` asks for it, with its placeholder for all that depends on the parameters."""
+    state = _state_of_nothing(opt)
+    stages = {label: placeholder if opt._stages[label].sees_paths else own for label, own in state.stages.items()}
+    return state._replace(stages=stages, slots=placeholder, ledgers=placeholder)

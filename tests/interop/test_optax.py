@@ -111,3 +111,53 @@ def test_to_optax_needs_the_parameters():
     tx = fnopt.to_optax(fnopt.sgd(0.1))
     with pytest.raises(ValueError, match="needs the parameters"):
         tx.update(START, tx.init(START))
+
+
+@pytest.mark.parametrize(
+    ("opt", "tx"),
+    [
+        (fnopt.adam(1e-6), optax.adam(1e-6)),
+        (fnopt.skip_nonfinite(fnopt.exact(fnopt.adamw(1e-6, weight_decay=0.1))), optax.adamw(1e-6, weight_decay=0.1)),
+        (fnopt.chain(optax.sgd(1e-6), fnopt.average()), optax.sgd(1e-6)),
+        (
+            fnopt.chain(fnopt.sgd(1e-6), fnopt.weight_decay(1e-8), fnopt.clip_params(0, None)),
+            optax.chain(optax.add_decayed_weights(1e-2), optax.sgd(1e-6)),
+        ),
+    ],
+)
+def test_to_optax_keeps_an_update_that_is_small_beside_its_weight(opt, tx):
+    w, own = jnp.array([100.0, 1.0]), fnopt.to_optax(opt)
+    updates, state = own.update(jnp.ones(2), own.init(w), w)
+    np.testing.assert_allclose(updates, tx.update(jnp.ones(2), tx.init(w), w)[0], rtol=1e-5)
+    assert_same_bits(state, opt.update(w, jnp.ones(2), opt.init(w))[1])
+
+
+def test_to_optax_meets_a_bound_exactly_and_leaves_skipped_and_frozen_entries():
+    opt = fnopt.freeze(fnopt.chain(fnopt.sgd(0.7), fnopt.clip_params(0, None)), "*", rows=slice(1))
+    tx, w = fnopt.to_optax(fnopt.skip_nonfinite(opt)), jnp.array([0.3, 0.1, 1e-3])
+    assert (w + tx.update(jnp.ones(3), tx.init(w), w)[0]).tolist() == [w[0], 0, 0]
+    assert tx.update(jnp.array([1, 1, jnp.nan]), tx.init(w), w)[0].tolist() == [0, 0, 0]
+
+
+@pytest.mark.parametrize("opt", [fnopt.adam(0.1), fnopt.by_path({"w": optax.adam(0.1)})], ids=repr)
+def test_to_optax_may_have_a_label_that_no_leaf_has(opt):
+    tx = optax.partition({"unused": fnopt.to_optax(opt), "all": optax.sgd(0.1)}, dict.fromkeys(START, "all"))
+    assert_close(in_optax(tx), in_optax(optax.sgd(0.1)))
+
+
+def test_tree_map_params_reaches_the_slots_and_nothing_else():
+    tx = fnopt.to_optax(fnopt.chain(fnopt.clip_by_global_norm(1.0), fnopt.adam(0.1)))
+    state = tx.update(START, tx.init(START), START)[1]
+    zeroed = optax.tree_map_params(tx, jnp.zeros_like, state)
+    assert_same_bits(zeroed, state._replace(slots=tx.init(START).slots))
+    only_slots = optax.tree_map_params(tx, lambda x: x, state, transform_non_params=lambda _: None)
+    assert_same_bits(jax.tree.leaves(only_slots), jax.tree.leaves(state.slots))
+
+
+def test_a_transformation_sees_into_a_subclass_of_dict():
+    class Layer(dict):
+        pass
+
+    opt = fnopt.chain(optax.adamw(0.1, weight_decay=0.5, mask=lambda tree: jax.tree.map(lambda x: x.ndim > 1, tree)))
+    found = opt.update(Layer(START), Layer(START), opt.init(Layer(START)))[0]
+    assert_close(dict(found), opt.update(START, START, opt.init(START))[0])
