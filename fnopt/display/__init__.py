@@ -1,7 +1,6 @@
 """How fnopt's objects print, and how they look in a notebook and in Treescope."""
 
 import importlib
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +9,7 @@ from fnopt.optim.state import State
 from fnopt.params.packed import Packed
 from fnopt.params.summary import Summary
 from fnopt.params.tree import Params
+from fnopt.params.warning import warn
 from fnopt.sparse.explain import Explanation
 from fnopt.sparse.rows import Rows
 
@@ -30,7 +30,7 @@ def _method(module: str, fallback: Callable[[Any], Any]) -> Callable[..., Any]:
         try:
             return importlib.import_module(f"{__name__}.{module}").render(self, *args)
         except Exception as error:
-            warnings.warn(f"Could not display this {type(self).__name__}: {error!r}", stacklevel=2)
+            warn(f"Could not display this {type(self).__name__}: {error!r}")
             return fallback(self)
 
     return display

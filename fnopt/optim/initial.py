@@ -7,6 +7,8 @@ import jax.core
 import jax.numpy as jnp
 
 from fnopt.optim import ledger as ledgers
+from fnopt.optim import pending
+from fnopt.optim.foreign import Foreign, owner_of
 from fnopt.optim.nodes import name_in
 from fnopt.optim.plan import Plan
 from fnopt.optim.sharding import created_on, state_shardings
@@ -14,6 +16,7 @@ from fnopt.optim.stage import SCALARS
 from fnopt.optim.state import State, fresh
 from fnopt.params import paths
 from fnopt.params.paths import Arrays
+from fnopt.params.warning import warn
 
 
 def initial_state(plan: Plan, params: Arrays, old: State | None) -> State:
@@ -26,7 +29,9 @@ def initial_state(plan: Plan, params: Arrays, old: State | None) -> State:
 
     layout = jax.eval_shape(lambda arrays: fresh(plan, arrays), params)
     if old is not None:
-        _check_nothing_is_lost(plan, layout, old)
+        with jax.core.eval_context():
+            _check_pending_steps(plan, layout, old)
+            _warn_of_late_starters(plan, layout, old)
     shardings = state_shardings(params, layout)
     if shardings is None and old is None:  # Without `jit`, leaves of one shape share one compilation.
         return make({path: jnp.asarray(x) for path, x in given.items()}, None)
@@ -35,27 +40,53 @@ def initial_state(plan: Plan, params: Arrays, old: State | None) -> State:
 
 def _carry_over(plan: Plan, new: State, old: State) -> State:
     """`new`, with whatever of `old` still matches by stage name and path."""
-    stages, slots = {}, {}
-    for label in plan.stages:
-        sources = _sources(label, old)
-        holders = [source for source in sources if old.slots[source].keys() & new.slots[label].keys()] or sources
-        stages[label] = _merge(new.stages[label], old.stages[holders[0]]) if holders else new.stages[label]
+    stages, slots, kept = {}, {}, dict(new.ledgers)
+    for label, stage in plan.stages.items():
+        stages[label] = _merge(new.stages[label], _old_shared(label, new, old))
+        if stage.corrects_bias and _fresh_paths(label, new, old) == list(new.slots[label]):
+            stages[label] = stage.restarted(stages[label], new.stages[label])
         slots[label] = {path: _slots(own, _old_slots(label, path, old)) for path, own in new.slots[label].items()}
-    pending = {path: _ledger(plan, path, new, old) or own for path, own in new.ledgers.items()}
-    return jax.tree.map(jnp.copy, State(old.step, stages, slots, pending, _merge(new.log, old.log)))
+    for path in new.ledgers:
+        if _keeps_ledger(plan, path, new, old):
+            kept[path] = ledgers.carried_over(plan.leaves[path], old.ledgers[path])
+    return jax.tree.map(jnp.copy, State(old.step, stages, slots, kept, _merge(new.log, old.log)))
 
 
-def _check_nothing_is_lost(plan: Plan, new: State, old: State) -> None:
-    """Raise if `old` has idle steps pending that a state laid out as `new` cannot take over."""
-    for path, ledger in old.ledgers.items():
-        if path not in plan.order or isinstance(ledger["clock"], jax.core.Tracer) or not ledgers.is_behind(ledger):
-            continue
-        kept = path in new.ledgers and jax.eval_shape(lambda *states, path=path: _ledger(plan, path, *states), new, old)
-        frozen = plan.leaves[path].frozen_rows if kept else None
-        if not kept or (frozen is not None and (frozen[: len(ledger["stamp"])] & (ledger["stamp"] >= 0)).any()):
+def _check_pending_steps(plan: Plan, new: State, old: State) -> None:
+    """Raise or warn if `old` has idle steps pending that a state laid out as `new` cannot take over."""
+    for path in pending.behind(old):
+        if path not in plan.order:
+            warn(
+                f"{path!r} has idle steps pending under `exact`, but is not among the new parameters. If it was "
+                f"renamed or is used elsewhere, those steps are lost. {pending.SETTLE_FIRST}"
+            )
+        elif not _keeps_ledger(plan, path, new, old) or ledgers.freezes_more(plan.leaves[path], old.ledgers[path]):
             raise ValueError(
                 f"{path!r} has idle steps pending under `exact`, which the new optimizer or shape cannot take "
-                "over. Call `params, state = old_opt.settle(params, state)` before changing either."
+                f"over. {pending.SETTLE_FIRST}"
+            )
+    pending.warn_if_changed(plan, old)
+
+
+def _warn_of_late_starters(plan: Plan, new: State, old: State) -> None:
+    """Warn of leaves whose moments start at zero under a bias correction that is already far along."""
+    for label, stage in plan.stages.items():
+        shared, late, count = _old_shared(label, new, old), [], 0
+        if isinstance(stage, Foreign) and "optax" in shared:
+            own, before = new.stages[label].get("optax", {}), shared["optax"]
+            for key in own:
+                path = owner_of(key, new.slots[label])
+                counter = paths.join(key.removesuffix(path or "").rstrip("/").rpartition("/")[0], "count")
+                if path is not None and counter in before and not _fits(own[key], before.get(key)):
+                    late, count = [*late, path], before[counter]
+        elif stage.corrects_bias and len(found := _fresh_paths(label, new, old)) < len(new.slots[label]):
+            late, count = found, shared["count"]
+        if late and not isinstance(count, jax.core.Tracer) and count:
+            warn(
+                f"{paths.listing(sorted(set(late)))} will start with new moments under {label!r}, whose bias "
+                f"correction goes on from step {int(count)}, so the first steps can be several times too large or "
+                "small. Use by_path to give the new leaves a rule with another name=, which counts from 0, or "
+                "call `opt.restart` to start all leaves afresh."
             )
 
 
@@ -64,22 +95,34 @@ def _sources(label: str, old: State) -> list[str]:
     return sorted((other for other in old.stages if name_in(other) == name_in(label)), key=lambda x: x != label)
 
 
+def _old_shared(label: str, new: State, old: State) -> Arrays:
+    sources = _sources(label, old)
+    holders = [source for source in sources if old.slots[source].keys() & new.slots[label].keys()] or sources
+    return old.stages[holders[0]] if holders else {}
+
+
 def _old_slots(label: str, path: str, old: State) -> Arrays:
     return next((old.slots[source][path] for source in _sources(label, old) if path in old.slots[source]), {})
 
 
+def _fresh_paths(label: str, new: State, old: State) -> list[str]:
+    """The leaves of a stage that have slots, of which none is carried over."""
+    pairs = {path: (own, _old_slots(label, path, old)) for path, own in new.slots[label].items() if own}
+    return [path for path, (own, before) in pairs.items() if not (own.keys() & before.keys() and _all_fit(own, before))]
+
+
 def _fits(new: Any, old: Any) -> bool:
-    """Whether `new` has the shape of `old`, apart from added rows."""
-    return new.shape[1:] == old.shape[1:] and new.ndim == old.ndim and new.shape[:1] >= old.shape[:1]
+    """Whether `new` has the shape of `old`, apart from rows added or cut at the end."""
+    return paths.is_array(old) and new.shape[1:] == old.shape[1:] and new.ndim == old.ndim
 
 
 def _merge(new: Any, old: Any) -> Any:
     if isinstance(new, dict):
         return {key: _merge(value, old[key]) if key in old else value for key, value in new.items()}
-    if not paths.is_array(old) or not _fits(new, old):
+    if not _fits(new, old):
         return new
     old = jnp.asarray(old, new.dtype)
-    return old if old.shape == new.shape else jnp.concatenate([old, new[len(old) :]])
+    return old if old.shape == new.shape else jnp.concatenate([old[: len(new)], new[len(old) :]])
 
 
 def _all_fit(new: Arrays, old: Arrays) -> bool:
@@ -87,15 +130,13 @@ def _all_fit(new: Arrays, old: Arrays) -> bool:
 
 
 def _slots(new: Arrays, old: Arrays) -> Arrays:
-    """A leaf whose shape changed in any way but growth starts afresh, its scalars too."""
+    """A leaf whose shape changed in any way but its number of rows starts afresh, its scalars too."""
     return _merge(new, old) if _all_fit(new, old) else new
 
 
-def _ledger(plan: Plan, path: str, new: State, old: State) -> Arrays | None:
-    if path not in old.ledgers or not _fits(new.ledgers[path]["stamp"], old.ledgers[path]["stamp"]):
-        return None
-    leaf = plan.leaves[path]
-    own, before = new.slots[leaf.rule.label][path], _old_slots(leaf.rule.label, path, old)
-    if own.keys() != before.keys() or not _all_fit(own, before):
-        return None
-    return ledgers.carried_over(leaf, new.ledgers[path], old.ledgers[path])
+def _keeps_ledger(plan: Plan, path: str, new: State, old: State) -> bool:
+    if path not in new.ledgers or path not in old.ledgers or not ledgers.fits(new.ledgers[path], old.ledgers[path]):
+        return False
+    rule = plan.leaves[path].rule.label
+    own, before = new.slots[rule][path], _old_slots(rule, path, old)
+    return own.keys() == before.keys() and _all_fit(own, before)

@@ -5,14 +5,19 @@ holds, in a ring, how far such a row has moved since, as `moves`: a multiple of 
 the weights of the rule's `Idle.drift` (the other columns). Every step updates every entry, so schedules
 need no special case. Each step also rewrites the rows whose id equals the clock modulo the ring's length,
 so no row outlives its entry and no step sweeps the table.
+
+The newest entry has no rounding error yet, so its `residue` holds a signature of the hyperparameters instead.
 """
 
 import math
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
+import numpy as np
 
 from fnopt.engine.indexing import along_rows, take_entries
 from fnopt.optim.plan import Leaf
@@ -64,7 +69,7 @@ def due_rows(leaf: Leaf, ledger: Arrays) -> jax.Array:
 
 def advance(leaf: Leaf, ledger: Arrays, contexts: Mapping[str, Any]) -> Arrays:
     """Enter one more idle step for every stamp, and open the entry of the rows written in this step."""
-    moves, residue, anchor = ledger["moves"], ledger["residue"], ledger["anchor"]
+    moves, residue, anchor = ledger["moves"], jnp.where(_newest(ledger), 0, ledger["residue"]), ledger["anchor"]
     averages, idles = dict(ledger["averages"]), _idles(leaf)
     length, width = moves.shape
     entries = jnp.arange(length, dtype=jnp.int32)
@@ -86,10 +91,9 @@ def advance(leaf: Leaf, ledger: Arrays, contexts: Mapping[str, Any]) -> Arrays:
         total = moves + change.astype(moves.dtype)
         moves, residue = total, (change - (total - moves)).astype(moves.dtype)
 
-    clock = ledger["clock"] + 1
-    ring = {"moves": moves, "residue": residue, "averages": averages}
-    ring = jax.tree.map(lambda array: jnp.where((entries == clock % length)[:, None], 0, array), ring)
-    return {**ledger, **ring, "anchor": anchor, "clock": clock}
+    ledger = {**ledger, "residue": residue, "anchor": anchor, "clock": ledger["clock"] + 1}
+    ring = jax.tree.map(lambda array: jnp.where(_newest(ledger), 0, array), {"moves": moves, "averages": averages})
+    return _signed(leaf, ledger | ring)
 
 
 def catch_up(
@@ -101,11 +105,13 @@ def catch_up(
     entry = stamp & (len(ledger["anchor"]) - 1)
     anchor = along_rows(take_entries(ledger["anchor"], entry), param.ndim)
     idles = _idles(leaf)
+    # Without decay `own` is 0, and an infinite entry, such as a masked logit, must not make the product NaN.
+    base = param if any(idle.shrink for idle in idles.values()) else jnp.where(jnp.isinf(param), 0, param)
 
     def moved(start: jax.Array, ring: jax.Array) -> jax.Array:
         flat, first = ring.reshape(-1), entry * ring.shape[1]
         own, *weights = (along_rows(take_entries(flat, first + i), param.ndim) for i in range(ring.shape[1]))
-        distance = own * param
+        distance = own * base
         for label, idle in idles.items():
             if idle.drift:
                 distance += idle.drift(weights, anchor, slots[label])
@@ -113,7 +119,7 @@ def catch_up(
 
     caught = dict(slots)
     for label, idle in idles.items():
-        faded = {name: slots[label][name] * factor**age for name, factor in idle.fade.items()}
+        faded = {name: slots[label][name] * _power(factor, age) for name, factor in idle.fade.items()}
         caught[label] = slots[label] | faded
     for label, ring in ledger["averages"].items():
         name = leaf.followers[label].slot
@@ -121,14 +127,63 @@ def catch_up(
     return moved(param, ledger["moves"]), caught
 
 
-def carried_over(leaf: Leaf, fresh: Arrays, old: Arrays) -> Arrays | None:
-    """An old ledger fitted to a table with at least as many rows, or None if its entries mean something else."""
-    if old["moves"].shape[1] != fresh["moves"].shape[1] or old["averages"].keys() != fresh["averages"].keys():
-        return None
+def _power(factor: Any, age: jax.Array) -> jax.Array:
+    """`factor**age`, whose derivative by a traced factor is not NaN when both are 0."""
+    return (jnp.where(age > 0, factor, 1) if isinstance(factor, jax.core.Tracer) else factor) ** age
+
+
+def moves_idle_rows(leaf: Leaf) -> bool:
+    """Whether the stored parameter lags, and not only its slots."""
+    return any(idle.shrink or idle.drift for idle in _idles(leaf).values())
+
+
+def _newest(ledger: Arrays) -> jax.Array:
+    """A mask of the ring's entry for the rows written last."""
+    length = len(ledger["anchor"])
+    return (jnp.arange(length, dtype=jnp.int32) == ledger["clock"] % length)[:, None]
+
+
+def _signature(leaf: Leaf) -> int:
+    """A hash of the hyperparameters that `catch_up` uses, small enough for float32. It is 0 if one is traced."""
+    used = [(sorted(idle.fade.items()), idle.constants) for idle in _idles(leaf).values() if idle.fade]
+    used += [sorted(use.stage.arguments().items()) for use in leaf.uses if use.stage.follower]
+    if any(isinstance(value, jax.core.Tracer) for value in jax.tree.leaves(used)):
+        return 0
+    return zlib.crc32(repr(used).encode()) >> 8 or 1
+
+
+def _signed(leaf: Leaf, ledger: Arrays) -> Arrays:
+    return {**ledger, "residue": jnp.where(_newest(ledger), _signature(leaf), ledger["residue"])}
+
+
+def is_from_other_stages(leaf: Leaf, ledger: Arrays) -> bool:
+    """Whether a ledger is known to have been kept with hyperparameters that would catch its rows up differently."""
+    signatures = {int(np.asarray(ledger["residue"])[int(ledger["clock"]) % len(ledger["anchor"]), 0]), _signature(leaf)}
+    return len(signatures - {0}) > 1
+
+
+def freezes_more(leaf: Leaf, ledger: Arrays) -> bool:
+    """Whether the leaf has a frozen row that the ledger was following."""
+    if leaf.frozen_rows is None:
+        return False
+    frozen = np.zeros(len(ledger["stamp"]), bool)
+    frozen[: len(leaf.frozen_rows)] = leaf.frozen_rows[: len(frozen)]
+    return bool((frozen & (ledger["stamp"] != RESTING)).any())
+
+
+def fits(new: Arrays, old: Arrays) -> bool:
+    """Whether a ledger laid out as `new` has room for the entries of `old`, and gives them the same meaning."""
+    (length, width), (old_length, old_width) = new["moves"].shape, old["moves"].shape
+    return length >= old_length and width == old_width and new["averages"].keys() == old["averages"].keys()
+
+
+def carried_over(leaf: Leaf, old: Arrays) -> Arrays:
+    """An old ledger that `fits`, for a table that may have gained or lost rows at its end."""
     # Lengths are powers of two, so repeating the ring leaves each stamp's entry where it is looked for.
-    repeats = len(fresh["anchor"]) // len(old["anchor"])
+    repeats, rows = ring_length(leaf.shape[0]) // len(old["anchor"]), leaf.shape[0]
     ring = {name: old[name] for name in ("moves", "residue", "anchor", "averages")}
     ring = jax.tree.map(lambda array: jnp.concatenate([array] * repeats), ring)
-    current = stamps(leaf, old["clock"])
-    before = jnp.pad(old["stamp"], (0, len(current) - len(old["stamp"])), constant_values=RESTING)
-    return {**old, **ring, "stamp": jnp.where((before == RESTING) | (current == RESTING), current, before)}
+    current, before = stamps(leaf, old["clock"]), old["stamp"][:rows]
+    before = jnp.pad(before, (0, rows - len(before)), constant_values=RESTING)
+    stamp = jnp.where((before == RESTING) | (current == RESTING), current, before)
+    return _signed(leaf, {**old, **ring, "stamp": stamp})

@@ -2,8 +2,7 @@
 
 import functools
 import math
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +11,7 @@ import jax.numpy as jnp
 from fnopt import compat
 from fnopt.engine import backend
 from fnopt.engine.mesh import mesh_of
-from fnopt.optim import gradients, health, nodes, step
+from fnopt.optim import gradients, health, nodes, pending, step
 from fnopt.optim.foreign import Foreign
 from fnopt.optim.hyper import number
 from fnopt.optim.initial import initial_state
@@ -20,12 +19,14 @@ from fnopt.optim.plan import Plan, make_plan
 from fnopt.optim.sharding import InPlace, automatic
 from fnopt.optim.stage import Averaging, Stage
 from fnopt.optim.state import State, check_layout, require_state
-from fnopt.params import paths
+from fnopt.params import dicts, paths
 from fnopt.params.pages import prefer_huge_pages
 from fnopt.params.paths import Arrays, Pattern, PyTree
-from fnopt.params.static import Jitted
+from fnopt.params.static import Jitted, hide
+from fnopt.params.warning import warn
 from fnopt.sparse.derive import Derivative
 from fnopt.sparse.reuse import call_compiled
+from fnopt.sparse.rows import is_from_stored
 
 
 class Bound(NamedTuple):
@@ -61,7 +62,7 @@ class Optimizer:
     """
 
     _node: nodes.Node
-    _warned: set[tuple[str, str]]
+    _warned: set[Hashable]
 
     def __init__(self, node: nodes.Node) -> None:
         self.__dict__.update(_node=node, _warned=set())
@@ -72,9 +73,10 @@ class Optimizer:
         Args:
             params: The parameters.
             keep: An earlier state. Whatever still matches by stage name and path is carried over, also into
-                a table that has grown by rows added at its end.
+                a table that has gained or lost rows at its end.
         """
-        bound = self._bind(params)
+        paths.warn_of_hidden_arrays(params)
+        bound = self._bind(params, warn_again=True)
         if keep is not None:
             require_state(keep, "init(keep=)")
         state = initial_state(bound.plan, bound.arrays, keep)
@@ -95,7 +97,11 @@ class Optimizer:
         """
         if extra and not self._has_optax:
             raise TypeError(f"update got {paths.listing(extra)}, but only Optax members take extra arguments.")
-        return self._jitted_update(params, state, grads, **extra)
+        result = self._jitted_update(params, state, grads, **extra)
+        if state.ledgers and any(map(is_from_stored, dicts.flatten(grads, is_from_stored)[0])):
+            found = [path for path, grad in paths.arrays(grads).items() if is_from_stored(grad)]
+            pending.warn_of_stale_gradients(self._bind(params).plan, state, found)
+        return result
 
     def info(self, state: State) -> dict[str, jax.Array]:
         """What is worth logging, as a flat dict of scalars that stay valid when the state is donated.
@@ -187,20 +193,27 @@ class Optimizer:
         Under `exact` the stored tables lag, so gradients must come from here or from `train_step`.
         """
         derivative = Derivative(f, has_aux, sparse, dense)
-        options = (self, has_aux, paths.globs(sparse), paths.globs(dense))
+        for pattern in sparse, dense:
+            paths.globs(pattern)  # A bad one is reported here, not at the first call.
 
-        def compute(params: PyTree, state: State, /, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
+        def compute(
+            derivative: Derivative, params: PyTree, state: State, /, *args: Any, **kwargs: Any
+        ) -> tuple[Any, PyTree]:
             bound = self._bind_state(params, state, "The function from opt.value_and_grad")
             lagging = step.lagging(bound.plan, bound.arrays, state)
-            return derivative.evaluate(derivative.program(params, args, kwargs), params, lagging)
+            return derivative.evaluate(derivative.program(params, args, kwargs), params, lagging, then=hide)
 
         def wrapped(params: PyTree, state: State, /, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
-            return call_compiled(f, options, compute, (params, state, *args), kwargs)
+            return call_compiled(compute, derivative, (params, state, *args), kwargs)
 
         return wrapped
 
-    def _bind(self, params: PyTree) -> Bound:
+    def _bind(self, params: PyTree, warn_again: bool = False) -> Bound:
         plan, leaves = make_plan(self._node, params), paths.flatten(params)[0]
+        for doubt in plan.doubts:
+            if warn_again or doubt not in self._warned:
+                self._warned.add(doubt)
+                warn(doubt)
         return Bound(plan, leaves, {path: leaves[path] for path in plan.leaves})
 
     def _bind_state(self, params: PyTree, state: State, call: str) -> Bound:
@@ -208,6 +221,10 @@ class Optimizer:
         bound = self._bind(params)
         check_layout(bound.plan, bound.arrays, state)
         return bound
+
+    def _check_pending(self, params: PyTree, state: State) -> None:
+        if isinstance(state, State) and state.ledgers:
+            pending.warn_if_changed(self._bind(params).plan, state)
 
     def _restrict(self, bound: Bound, state: State, grads: PyTree) -> Arrays:
         given = gradients.by_leaf(bound.plan, grads)
@@ -229,13 +246,12 @@ class Optimizer:
 
     def _warn_if_dense(self, plan: Plan, sparse: list[str]) -> None:
         causes = {path: cause for path in sparse if (cause := plan.leaves[path].dense_because)}
-        for cause in sorted(set(causes.values()) - self._warned):
+        for cause in sorted(set(causes.values()).difference(self._warned)):
             self._warned.add(cause)
-            warnings.warn(
+            warn(
                 f"Each step on {paths.listing(path for path in causes if causes[path] == cause)} is dense and "
-                f"costs the whole table because of {cause[0]!r}: {cause[1]}. To keep it sparse, give it other "
-                "stages with by_path; to accept the cost without this warning, name it in dense=.",
-                stacklevel=2,
+                f"costs the whole table because of {cause[0]!r}: {cause[1]}. You can give it other "
+                "stages with by_path, or accept the cost without this warning by naming it in dense=."
             )
 
     def _check_stages(self, state: State, call: str) -> None:
@@ -267,13 +283,13 @@ class Optimizer:
             bound = self._bind_state(params, state, "update")
             return self._apply(bound, state, self._restrict(bound, state, grads), extra)
 
-        return InPlace(update, models=2, results=2)
+        return InPlace(update, models=2, results=2, check=self._check_pending)
 
     def _in_place(self, operation: Callable[..., Any]) -> InPlace:
         def run(params: PyTree, state: State) -> tuple[PyTree, State]:
             return self._bind_state(params, state, operation.__name__).run(operation, state)
 
-        return InPlace(run, models=2, results=2)
+        return InPlace(run, models=2, results=2, check=self._check_pending)
 
     @functools.cached_property
     def _jitted_settle(self) -> InPlace:
@@ -331,11 +347,10 @@ def _warn_if_widened(plan: Plan, state: State, sparse: list[str]) -> None:
         leaf = plan.leaves[path]
         arrays = [leaf, *jax.tree.leaves([own.get(path) for own in state.slots.values()])]
         if math.prod(leaf.shape) >= 2**22 and any(array.dtype == jnp.bfloat16 for array in arrays):
-            warnings.warn(
+            warn(
                 f"On CPU, JAX 0.10 converts all of a bfloat16 array to write any row of it, so without the native "
                 f"backend each step on {path!r} costs the whole table. Use JAX 0.11 or later, or store it in "
-                "float32 or float16.",
-                stacklevel=2,
+                "float32 or float16."
             )
 
 

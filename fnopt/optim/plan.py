@@ -5,7 +5,6 @@ import fnmatch
 import functools
 import itertools
 import math
-import warnings
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ import numpy as np
 from fnopt.optim import nodes
 from fnopt.optim.foreign import Foreign
 from fnopt.optim.stage import Follower, Idle, Scope, Stage
-from fnopt.params import paths
+from fnopt.params import dicts, paths
 from fnopt.params.packed import is_packed
 from fnopt.params.paths import Arrays, PyTree
 from fnopt.sparse.derive import packed_paths
@@ -24,6 +23,10 @@ from fnopt.sparse.derive import packed_paths
 _PHASES = ("grad", "rule", "param")
 # Under `exact`, a smaller leaf is stepped whole: a ledger would cost more than it saves.
 _LEDGER_MIN_SIZE, _LEDGER_MIN_ROWS = 2**16, 256
+_OPTAX_IS_DENSE = (
+    "an Optax transformation is given the whole gradient. One that treats each row on its own, as optax.adamw does, "
+    "steps only the touched rows if it is wrapped in `fnopt.from_optax(tx, rowwise=True)`"
+)
 
 
 class Use(NamedTuple):
@@ -96,7 +99,10 @@ class Leaf:
     def dense_because(self) -> tuple[str, str] | None:
         """The stage that makes a step cost the whole table, and its reason, if the user is to be told."""
         if self.couples_rows:
-            return self.couples_rows.label, "it couples the rows, so every row is updated"
+            label, stage, _ = self.couples_rows
+            return label, _OPTAX_IS_DENSE if isinstance(
+                stage, Foreign
+            ) else "it couples the rows, so every row is updated"
         reasons = (
             (label, idle) for label, idle in self.idles.items() if isinstance(idle, str) and label not in self.quiet
         )
@@ -112,6 +118,8 @@ class Plan:
     frozen: frozenset[str]
     order: tuple[str, ...]
     structure: Any
+    doubts: tuple[str, ...] = ()
+    """Warnings of what is allowed but is probably a mistake."""
 
     @functools.cached_property
     def members(self) -> dict[str, list[str]]:
@@ -124,7 +132,7 @@ class Plan:
 
     def scope(self, label: str, params: Arrays) -> Scope:
         def as_tree(arrays: Arrays) -> PyTree:
-            return paths.unflatten(self.structure, dict.fromkeys(self.order) | arrays)
+            return dicts.registered(paths.unflatten(self.structure, dict.fromkeys(self.order) | arrays))
 
         own = self.members[label]
         wide = {path: params[path].astype(paths.wide_dtype(params[path].dtype)) for path in own}
@@ -151,8 +159,8 @@ def make_plan(node: nodes.Node, params: PyTree) -> Plan:
             use.stage.verify(path, trainable[path], path in packed)
         array, frozen_rows = trainable[path], builder.frozen_rows.get(path)
         leaves[path] = Leaf(path, array.shape, array.dtype, uses, frozen_rows, frozenset(builder.quiet))
-    _warn_if_uphill(leaves)
-    return Plan(stages, leaves, frozenset(builder.frozen), tuple(everything), structure)
+    doubts = (*builder.doubts, *_uphill(leaves))
+    return Plan(stages, leaves, frozenset(builder.frozen), tuple(everything), structure, doubts)
 
 
 def _trainable(leaves: Arrays) -> dict[str, jax.ShapeDtypeStruct]:
@@ -182,6 +190,7 @@ class _Builder:
         self.frozen_rows: dict[str, np.ndarray] = {}
         self.unmatched: list[str] = []
         self.quiet: set[str] = set()
+        self.doubts: list[str] = []
         self.packs = {path: node for path, node in paths.flatten(params, is_packed)[0].items() if is_packed(node)}
 
     def place(self, node: nodes.Node, scope: list[str], exact: nodes.Exact | None) -> None:
@@ -200,10 +209,9 @@ class _Builder:
                 for pattern, inner in routes:
                     taken = [path for path in self.match(pattern, scope) if path in left]
                     if not taken and pattern != ("*",):
-                        warnings.warn(
+                        self.doubts.append(
                             f"The pattern {paths.listing(pattern)} of by_path gets no leaf, because the first match "
-                            "wins and earlier patterns took all of them. Put the narrower pattern first.",
-                            stacklevel=2,
+                            "wins and earlier patterns took all of them. Put the narrower pattern first."
                         )
                     left.difference_update(taken)
                     self.place(inner, taken, exact)
@@ -281,15 +289,14 @@ def _check_order(path: str, uses: tuple[Use, ...]) -> None:
             )
 
 
-def _warn_if_uphill(leaves: dict[str, Leaf]) -> None:
+def _uphill(leaves: dict[str, Leaf]) -> list[str]:
     """Nothing marks an Optax transformation as a rule, so one rule too few or too many shows only in its sign."""
     first: dict[str, str] = {}
     for path, leaf in leaves.items():
         foreign = [(use.label, use.stage) for use in leaf.uses if isinstance(use.stage, Foreign)]
         if len(foreign) == 1 and (fault := foreign[0][1].misdirection()):
             first.setdefault(f"the Optax transformation {foreign[0][0]!r} {fault}", path)
-    for fault, path in first.items():
-        warnings.warn(f"{path!r} would move up its gradient: {fault}.", stacklevel=2)
+    return [f"{path!r} would move up its gradient: {fault}." for fault, path in first.items()]
 
 
 def _is_rowwise(stage: Stage) -> bool:

@@ -88,14 +88,24 @@ def _mesh(state: Any) -> Any:
 
 
 class InPlace:
-    """A jitted `function(params, state, *args)` whose first two results lie where its first two arguments did."""
+    """A jitted `function(params, state, *args)` whose first two results lie where its first two arguments did.
 
-    def __init__(self, function: Callable[..., Any], models: int, results: int, donate: bool = False) -> None:
+    `check` is given the parameters and the state of the first call, before they are traced.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        models: int,
+        results: int,
+        donate: bool = False,
+        check: Callable[[PyTree, State], None] = lambda params, state: None,
+    ) -> None:
         self._function, self._models, self._results = function, models, results
         self._options = {"donate_argnums": (0, 1)} if donate else {}
         self._plain = Jitted(function, models, **self._options)
         self._placed: dict[Hashable, Jitted] = {}
-        self._may_share = donate
+        self._check, self._is_new = check, True
 
     def _choose(self, params: PyTree, state: Any, *args: Any) -> tuple[Jitted, tuple[Any, ...]]:
         mesh = _mesh(state)
@@ -116,8 +126,10 @@ class InPlace:
         return self._placed[key], (*placed, *args)
 
     def __call__(self, params: PyTree, state: State, /, *args: Any, **kwargs: Any) -> Any:
-        if self._may_share:  # A step's own results share no memory, so later calls are not searched.
-            (params, state), self._may_share = unshared((params, state), (args, kwargs)), False
+        if self._is_new:  # Later calls are given this one's results, as a rule, and must be quick.
+            self._check(params, state)
+            params, state = unshared((params, state), (args, kwargs)) if self._options else (params, state)
+            self._is_new = False
         jitted, arguments = self._choose(params, state, *args)
         try:
             return jitted(*arguments, **kwargs)

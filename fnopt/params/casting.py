@@ -49,7 +49,8 @@ def would_wrap(value: Any) -> bool:
     if not isinstance(value, _HOST_TYPES) or value.itemsize != 8 or not (fitting := _RANGES.get(value.dtype.kind)):
         return False
     # The `arg` forms take a third of the time, which counts at every step.
-    fits = not value.size or (value.item(value.argmin()) in fitting and value.item(value.argmax()) in fitting)
+    array = np.asarray(value)
+    fits = not array.size or (array.item(int(array.argmin())) in fitting and array.item(int(array.argmax())) in fitting)
     return not fits and jax.dtypes.canonicalize_dtype(value.dtype) != value.dtype
 
 

@@ -135,9 +135,10 @@ def adamw(
 def _amsgrad_idle(values: Mapping[str, Any]) -> Idle:
     """An idle row's `nu` only falls, so its `nu_max` stands still."""
     return coasting(
-        lambda slots: slots["mu"] / (jnp.sqrt(slots["nu_max"] + values["eps_root"]) + values["eps"]),
+        lambda slots: slots["mu"] / (sqrt(slots["nu_max"] + values["eps_root"]) + values["eps"]),
         _idle_numerator,
         fade={"mu": values["b1"], "nu": values["b2"]},
+        constants=(values["eps"], values["eps_root"]),
     )
 
 

@@ -66,11 +66,12 @@ class Average(Averaging):
     def read(self, param: jax.Array, slots: Arrays, scalars: Arrays, debias: bool) -> jax.Array:
         biased = not debias and self.decay is not None
         value = slots["value"] * self.mass(scalars["samples"]).astype(param.dtype) if biased else slots["value"]
-        return jnp.where(scalars["samples"] > 0, value, param)
+        return jnp.where((scalars["samples"] > 0) & ~jnp.isinf(param), value, param)
 
 
 def _take_in(param: jax.Array, slots: Arrays, share: jax.Array, samples: jax.Array) -> Arrays:
-    value = slots["value"] + share.astype(param.dtype) * (param - slots["value"])
+    """An infinite entry, such as a masked logit, is left out: the next sample would make its average NaN."""
+    value = slots["value"] + share.astype(param.dtype) * jnp.where(jnp.isinf(param), 0, param - slots["value"])
     return {"value": value, "seen": jnp.full_like(slots["seen"], samples)}
 
 

@@ -14,6 +14,7 @@ from numpy.polynomial import chebyshev
 from fnopt.optim.hyper import is_zero
 from fnopt.optim.stage import Idle
 from fnopt.params.paths import Arrays
+from fnopt.rules.roots import sqrt
 
 _TOLERANCE = 1e-5  # Of the distance that a row coasts. Bias correction in float32 errs by as much.
 _WIDTHS = (4, 6, 8, 10, 12, 16, 20, 24, 32, 40, 48)
@@ -28,6 +29,7 @@ def coasting(
     distance: Callable[[Any, jax.Array], jax.Array],
     fade: Mapping[str, Any],
     shrink: Callable[[Any], Any] | None = None,
+    constants: tuple[Any, ...] = (),
 ) -> Idle:
     """An idle step of `param -= distance(hyperparameters, age) * direction(slots)`."""
     return Idle(
@@ -36,6 +38,7 @@ def coasting(
         width=1,
         push=lambda now, age, anchor: distance(now, age)[:, None],
         drift=lambda weights, anchor, slots: -weights[0] * direction(slots),
+        constants=constants,
     )
 
 
@@ -75,7 +78,7 @@ def adam_coasting(
         return jnp.matmul(at_nodes, to_series.astype(at_nodes.dtype), precision="highest")
 
     def drift(series: list[jax.Array], anchor: jax.Array, slots: Arrays) -> jax.Array:
-        inverse = 1 / (jnp.sqrt(slots["nu"]) * anchor + eps)
+        inverse = 1 / (sqrt(slots["nu"]) * anchor + eps)
         variable = eps * inverse
         for _ in range(roots):
             variable = jnp.sqrt(variable)
@@ -84,7 +87,9 @@ def adam_coasting(
     def anchor(now: Any) -> jax.Array:
         return jnp.sqrt(b2**typical / correction(now["count"] - 1 + typical))
 
-    return Idle(fade={"mu": b1, "nu": b2}, shrink=shrink, width=width, push=push, drift=drift, anchor=anchor)
+    return Idle(
+        fade={"mu": b1, "nu": b2}, shrink=shrink, width=width, push=push, drift=drift, anchor=anchor, constants=(eps,)
+    )
 
 
 def _typical_age(b1: float, b2: float) -> float:

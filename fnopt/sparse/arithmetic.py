@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from fnopt.engine.mesh import replicate, typed_like
 from fnopt.params import dicts, paths
 from fnopt.params.paths import PyTree
-from fnopt.sparse.rows import Rows, is_rows, terms_of, with_terms
+from fnopt.sparse.rows import Rows, is_from_stored, is_rows, marked, terms_of, with_terms
 
 _MOST_TERMS = 8  # Lookups that are kept apart are not copied, but each adds a test for every id.
 
@@ -69,7 +69,7 @@ def _add(path: str, a: Any, b: Any) -> Any:
     if is_rows(a) and is_rows(b):
         if a.ids.ndim != b.ids.ndim:
             raise ValueError(f"Cannot add the gradients of {path!r}: only one of them is a batch of Rows.")
-        return concatenate(a, b)
+        return marked(concatenate(a, b), is_from_stored(a) or is_from_stored(b))
     if is_rows(a) or is_rows(b):
         rows, array = (a, b) if is_rows(a) else (b, a)
         return array + typed_like(rows.to_dense(), array)
@@ -117,7 +117,7 @@ def psum(grads: PyTree, axis_name: Hashable) -> PyTree:
             return jax.vmap(merge)(rows)
         return Rows(gather_devices(rows.ids, axis_name), gather_devices(rows.values, axis_name), rows.num_rows)
 
-    return _map(merge, lambda array: lax.psum(array, axis_name), grads)
+    return _map(lambda rows: marked(merge(rows), is_from_stored(rows)), lambda array: lax.psum(array, axis_name), grads)
 
 
 def pmean(grads: PyTree, axis_name: Hashable) -> PyTree:

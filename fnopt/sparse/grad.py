@@ -1,15 +1,14 @@
 """`grad` and `value_and_grad`, with `Rows` for tables."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from fnopt.params import paths
+from fnopt.params import dicts, paths
 from fnopt.params.paths import Pattern, PyTree
 from fnopt.params.static import hide
 from fnopt.sparse.derive import Derivative
-from fnopt.sparse.numbers import with_numbers_as_inputs
 from fnopt.sparse.reuse import call_compiled
+from fnopt.sparse.rows import is_rows, marked
 
 
 def value_and_grad(
@@ -36,16 +35,20 @@ def value_and_grad(
             f"has_aux must be True or False, but is {has_aux!r}. There is no argnums: the gradient is for the "
             "first argument, which may be any pytree."
         )
-    derivative = Derivative(f, has_aux, paths.globs(sparse), paths.globs(dense))
+    derivative = Derivative(f, has_aux, sparse, dense)
+    for pattern in sparse, dense:
+        paths.globs(pattern)  # A bad one is reported here, not at the first call.
+
+    def finish(grads: PyTree) -> PyTree:
+        leaves, structure = dicts.flatten(grads, is_rows)
+        return hide(structure.unflatten(marked(leaf, True) if is_rows(leaf) else leaf for leaf in leaves))
+
+    def compute(derivative: Derivative, params: PyTree, /, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
+        paths.warn_of_hidden_arrays(params)
+        return derivative.evaluate(derivative.program(params, args, kwargs), params, {}, then=finish)
 
     def wrapped(params: PyTree, /, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
-        own = dataclasses.replace(derivative, loss=with_numbers_as_inputs(f), sparse=sparse, dense=dense)
-
-        def compute(params: PyTree, /, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
-            paths.warn_of_hidden_arrays(params)
-            return own.evaluate(own.program(params, args, kwargs), params, {}, then=hide)
-
-        return call_compiled(f, None, compute, (params, *args), kwargs)
+        return call_compiled(compute, derivative, (params, *args), kwargs)
 
     return wrapped
 

@@ -20,8 +20,6 @@ from fnopt.params.static import hide, reveal
 
 def with_numbers_as_inputs(loss: Callable[..., Any]) -> Callable[..., Any]:
     """The same function, whose trace does not depend on numbers that are only used as factors or indices."""
-    if compat.is_staging():
-        return loss
 
     def wrapped(params: Any, /, *args: Any, **kwargs: Any) -> Any:
         numbers = [leaf for leaf in jax.tree.leaves((args, kwargs)) if _is_number(leaf)]

@@ -4,6 +4,7 @@ The loss is traced at every call, as by `jax.grad`, so it never sees an old valu
 """
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -18,20 +19,21 @@ from fnopt.params import casting
 from fnopt.params.objects import Atom
 from fnopt.params.paths import is_array
 from fnopt.params.static import hide, reveal, trace_with
+from fnopt.sparse.derive import Derivative
+from fnopt.sparse.numbers import with_numbers_as_inputs
 
 _NEEDS_ANOTHER_TYPE = (TypeError, AttributeError, jax.errors.JAXIndexError)
 
 
-def call_compiled(
-    loss: Callable[..., Any], options: Hashable, function: Callable[..., Any], args: Any, kwargs: Any
-) -> Any:
-    """Call `function` under `jit`, and compile it only if no recent call had the same trace."""
+def call_compiled(function: Callable[..., Any], derivative: Derivative, args: Any, kwargs: Any) -> Any:
+    """Call `function(derivative, *args, **kwargs)` under `jit`. It is compiled unless a recent call had its trace."""
+    if compat.is_staging():
+        return reveal(jax.jit(lambda: hide(function(derivative, *args, **kwargs)))())
+    derivative = dataclasses.replace(derivative, loss=with_numbers_as_inputs(derivative.loss))
 
     def gradient(*args: Any, **kwargs: Any) -> Any:
-        return hide(function(*args, **kwargs))
+        return hide(function(derivative, *args, **kwargs))
 
-    if compat.is_staging():
-        return reveal(jax.jit(lambda: gradient(*args, **kwargs))())
     program, types, leaves = _trace(gradient, args, kwargs)
     for where, array in casting.wide_integers(args, kwargs).items():
         casting.warn_of_wrapping(where, array)

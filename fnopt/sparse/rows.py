@@ -61,6 +61,13 @@ def as_ids(ids: Any, owner: str) -> jax.Array:
     return jnp.asarray(ids.astype(np.int32))
 
 
+class _FromStored(int):
+    """`num_rows` in the structure of a gradient that was taken with no optimizer's state, and so from stored rows.
+
+    It passes through `jit` with the structure, which still equals that of any other `Rows` of the table.
+    """
+
+
 @jax.tree_util.register_pytree_with_keys_class
 class Rows(SparseArray):
     """The gradient of a table with `num_rows` rows: `values[i]` is added to row `ids[i]`.
@@ -72,11 +79,11 @@ class Rows(SparseArray):
     [2.0, 0.0, 4.0, 0.0]
     """
 
-    __slots__ = ("_ids", "_terms", "num_rows", "values")
+    __slots__ = ("_ids", "_num_rows", "_terms", "values")
     _ids: jax.Array
     _terms: tuple[Terms, ...]
+    _num_rows: int
     values: jax.Array
-    num_rows: int
 
     def __init__(self, ids: Any, values: Any, num_rows: int) -> None:
         ids, values, num_rows = as_ids(ids, "Rows"), jnp.asarray(values), operator.index(num_rows)
@@ -94,8 +101,13 @@ class Rows(SparseArray):
         self._fill(_opaque(ids), values, num_rows)
 
     def _fill(self, ids: Any, values: Any, num_rows: int) -> None:
-        for name, value in (("_ids", ids), ("_terms", ()), ("values", values), ("num_rows", num_rows)):
+        for name, value in (("_ids", ids), ("_terms", ()), ("values", values), ("_num_rows", num_rows)):
             object.__setattr__(self, name, value)
+
+    @property
+    def num_rows(self) -> int:
+        """The number of rows in the table."""
+        return int(self._num_rows)
 
     @property
     def ids(self) -> jax.Array:
@@ -118,14 +130,14 @@ class Rows(SparseArray):
 
     def coalesce(self) -> "Rows":
         """The same gradient with each id once, in increasing order. Filler keeps the length the same."""
-        return _coalesce(self, self.dtype)
+        return marked(_coalesce(self, self.dtype), is_from_stored(self))
 
     def entries(self) -> jax.Array:
         return _coalesce(self, wide_dtype(self.dtype)).values
 
     def with_values(self, values: ArrayLike) -> "Rows":
         """The same ids with other values."""
-        return Rows.tree_unflatten(self.num_rows, (self._ids, values))
+        return Rows.tree_unflatten(self._num_rows, (self._ids, values))
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __neg__ = __array__ = _no_operator
 
@@ -136,7 +148,7 @@ class Rows(SparseArray):
         return _unpickle, (self.ids, self.values, self.num_rows)
 
     def tree_flatten_with_keys(self) -> tuple[Iterable[Any], int]:
-        return ((GetAttrKey("ids"), self._ids), (GetAttrKey("values"), self.values)), self.num_rows
+        return ((GetAttrKey("ids"), self._ids), (GetAttrKey("values"), self.values)), self._num_rows
 
     @classmethod
     def tree_unflatten(cls, num_rows: int, children: Iterable[Any]) -> "Rows":
@@ -152,6 +164,17 @@ def _unpickle(ids: jax.Array, values: jax.Array, num_rows: int) -> Rows:
 
 def is_rows(node: Any) -> bool:
     return isinstance(node, Rows)
+
+
+def is_from_stored(node: Any) -> bool:
+    return isinstance(node, Rows) and isinstance(node._num_rows, _FromStored)
+
+
+def marked(rows: Rows, from_stored: bool) -> Rows:
+    """The same gradient, for which `is_from_stored` gives `from_stored`."""
+    if from_stored == is_from_stored(rows):
+        return rows
+    return Rows.tree_unflatten((_FromStored if from_stored else int)(rows.num_rows), (rows._ids, rows.values))
 
 
 def with_terms(rows: Rows, terms: Iterable[Terms]) -> Rows:

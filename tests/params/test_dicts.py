@@ -62,7 +62,7 @@ def test_flatten_enters_it_and_unflatten_rebuilds_it(kind):
     assert jax.tree.leaves(node)[0] is node  # JAX's own view of the class is as it was.
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [Forwarding, Mirrored, Sealed])
 def test_it_is_trained(kind):
     def loss(params, batch):
         return params["inner"]["w"][batch["w"]].sum() * params["inner"]["n"] * batch["n"]

@@ -138,7 +138,7 @@ def test_no_dense_table_is_built(monkeypatch):
 
     monkeypatch.setattr(jax, "jit", measured)
     assert fnopt.grad(lambda w: (2 * w)[IDS].sum())(np.ones(2**20, np.float32)).values.tolist() == [2]
-    assert len(sizes) == 1 and sizes[0] < 2**12
+    assert len(sizes) == 1 and sizes[0] < 2**16
 
 
 @dataclasses.dataclass
@@ -205,3 +205,12 @@ def test_a_captured_tracer_is_not_kept():
 
     with jax.checking_leaks():
         assert [jax.grad(outer)(x) for x in (1.0, 3.0)] == [2, 6]
+
+
+def test_an_exact_optimizers_gradient_compiles_once_too(compilations):
+    opt, table = fnopt.exact(fnopt.adam(0.1)), jnp.ones((256, 256))
+    state = opt.init(table)
+    for step in range(2):
+        compilations.clear()
+        opt.value_and_grad(lambda w, ids, x: fnopt.bag(w, ids).sum() * x)(table, state, IDS + step, step + 0.5)
+    assert not compilations

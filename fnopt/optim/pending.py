@@ -1,0 +1,46 @@
+"""Warning of the misuses of `exact`: what goes wrong when a table's pending idle steps are overlooked."""
+
+import jax
+import jax.core
+
+from fnopt.optim import ledger as ledgers
+from fnopt.optim.plan import Plan
+from fnopt.optim.state import State
+from fnopt.params import paths
+from fnopt.params.warning import warn
+
+SETTLE_FIRST = "Call `params, state = old_opt.settle(params, state)` first."
+
+
+def behind(state: State) -> list[str]:
+    """The tables that are known to have steps pending. Under a trace none is."""
+    return [path for path, ledger in state.ledgers.items() if not _is_traced(ledger) and ledgers.is_behind(ledger)]
+
+
+def _is_traced(ledger: paths.Arrays) -> bool:
+    return any(isinstance(array, jax.core.Tracer | jax.ShapeDtypeStruct) for array in jax.tree.leaves(ledger))
+
+
+def warn_if_changed(plan: Plan, state: State) -> None:
+    """Warn if steps are pending that `plan` would complete with other hyperparameters than they were taken with."""
+    with jax.core.eval_context():
+        tables = [path for path in behind(state) if path in plan.leaves and plan.leaves[path].has_ledger]
+        changed = [path for path in tables if ledgers.is_from_other_stages(plan.leaves[path], state.ledgers[path])]
+    if changed:
+        warn(
+            f"{paths.listing(changed)} has idle steps pending under `exact` that were taken with other "
+            f"hyperparameters, and its idle rows would catch up with the new ones. {SETTLE_FIRST}"
+        )
+
+
+def warn_of_stale_gradients(plan: Plan, state: State, from_stored: list[str]) -> None:
+    """`from_stored` names the gradients that were taken from the tables as they are stored."""
+    with jax.core.eval_context():
+        lagging = {*behind(state), *(path for path, ledger in state.ledgers.items() if _is_traced(ledger))}
+    leaves = [plan.leaves[path] for path in from_stored if path in lagging and path in plan.leaves]
+    if stale := [leaf.path for leaf in leaves if ledgers.moves_idle_rows(leaf)]:
+        warn(
+            f"The gradient of {paths.listing(stale)} comes from fnopt.grad or fnopt.value_and_grad, but under `exact` "
+            "the stored table lags, so the loss read old rows. Take it with "
+            "`opt.value_and_grad(loss)(params, state, ...)`, or use fnopt.train_step."
+        )
