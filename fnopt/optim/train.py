@@ -17,8 +17,8 @@ from fnopt.sparse.derive import Derivative
 class TrainStep(InPlace):
     """What `train_step` returns. Like a function from `jax.jit`, it has `.trace` and `.lower`."""
 
-    def __init__(self, step: Callable[..., Any], donate: bool, description: str) -> None:
-        super().__init__(step, models=2, results=3, donate=donate)
+    def __init__(self, step: Callable[..., Any], donate: bool, description: str, check: Callable[..., None]) -> None:
+        super().__init__(step, models=2, results=3, donate=donate, check=check)
         self._description = description
 
     def __repr__(self) -> str:
@@ -78,4 +78,4 @@ def train_step(
         return *opt._apply(bound, state, forms, extra), output
 
     description = f"train_step({getattr(loss_fn, '__name__', 'loss_fn')}, {opt!r})"
-    return TrainStep(step, donate, description)
+    return TrainStep(step, donate, description, opt._check_pending)
