@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from fnopt.engine.mesh import replicate, typed_like
-from fnopt.params import paths
+from fnopt.params import dicts, paths
 from fnopt.params.paths import PyTree
-from fnopt.sparse.rows import Rows, is_rows, terms_of, with_terms
+from fnopt.sparse.rows import Rows, is_from_stored, is_rows, marked, terms_of, with_terms
 
 _MOST_TERMS = 8  # Lookups that are kept apart are not copied, but each adds a test for every id.
 
@@ -21,7 +21,8 @@ def _map(on_rows: Callable[[Rows], Any], on_array: Callable[[Any], Any], tree: P
     def one(leaf: Any) -> Any:
         return on_rows(leaf) if is_rows(leaf) else on_array(leaf) if _is_gradient(leaf) else leaf
 
-    return jax.tree.map(one, tree, is_leaf=is_rows)
+    leaves, structure = dicts.flatten(tree, is_rows)
+    return structure.unflatten(map(one, leaves))
 
 
 def _is_gradient(leaf: Any) -> bool:
@@ -68,21 +69,35 @@ def _add(path: str, a: Any, b: Any) -> Any:
     if is_rows(a) and is_rows(b):
         if a.ids.ndim != b.ids.ndim:
             raise ValueError(f"Cannot add the gradients of {path!r}: only one of them is a batch of Rows.")
-        return concatenate(a, b)
+        return marked(concatenate(a, b), is_from_stored(a) or is_from_stored(b))
     if is_rows(a) or is_rows(b):
         rows, array = (a, b) if is_rows(a) else (b, a)
         return array + typed_like(rows.to_dense(), array)
     return a + b
 
 
-def scale(tree: PyTree, c: ArrayLike) -> PyTree:
-    """Multiply every gradient by the number `c`, keeping its type."""
+def scale(tree: PyTree, c: ArrayLike, dtype: DTypeLike | None = None) -> PyTree:
+    """Multiply every gradient by the number `c`. Each keeps its type, unless `dtype` is given.
+
+    In float16 a product below 6e-8 is zero, so undo loss scaling with `dtype=jnp.float32`. An optimizer takes
+    float32 gradients for float16 parameters.
+
+    >>> small = Rows([0], jnp.float16([2**-10]), 3)
+    >>> scale(small, 2**-15).values.item(), scale(small, 2**-15, jnp.float32).values.item() == 2**-25
+    (0.0, True)
+    """
     if jnp.ndim(c):
         raise ValueError(f"scale needs one number, but got an array of shape {jnp.shape(c)}.")
 
+    if dtype is not None and not jnp.issubdtype(dtype, jnp.inexact):
+        raise TypeError(f"scale needs a floating-point dtype, such as jnp.float32, but got {np.dtype(dtype)}.")
+
     def times(array: jax.Array) -> jax.Array:
         array = jnp.asarray(array)
-        return (array.astype(paths.wide_dtype(array.dtype)) * c).astype(array.dtype)
+        wanted = array.dtype if dtype is None else dtype
+        return (array.astype(jnp.promote_types(paths.wide_dtype(array.dtype), paths.wide_dtype(wanted))) * c).astype(
+            wanted
+        )
 
     return _map(lambda rows: rows.with_values(times(rows.values)), times, tree)
 
@@ -102,7 +117,7 @@ def psum(grads: PyTree, axis_name: Hashable) -> PyTree:
             return jax.vmap(merge)(rows)
         return Rows(gather_devices(rows.ids, axis_name), gather_devices(rows.values, axis_name), rows.num_rows)
 
-    return _map(merge, lambda array: lax.psum(array, axis_name), grads)
+    return _map(lambda rows: marked(merge(rows), is_from_stored(rows)), lambda array: lax.psum(array, axis_name), grads)
 
 
 def pmean(grads: PyTree, axis_name: Hashable) -> PyTree:

@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from fnopt.params import paths
+from fnopt.params import dicts, paths
 from fnopt.params.paths import Pattern, PyTree
+from fnopt.params.static import hide
 from fnopt.sparse.derive import Derivative
 from fnopt.sparse.reuse import call_compiled
+from fnopt.sparse.rows import is_rows, marked
 
 
 def value_and_grad(
@@ -18,7 +20,7 @@ def value_and_grad(
     dense gradient; `explain` says which. Leaves that are not floating-point arrays get `None`.
 
     Args:
-        f: A function `f(params, *args)` that returns a scalar. It is traced, as under `jax.jit`.
+        f: A function `f(params, *args)` that returns a scalar. It is traced at every call.
         has_aux: Whether it returns `(scalar, aux)` instead.
         sparse: Paths whose gradients must be `Rows`. A dense one raises and names the cause.
         dense: Paths whose gradients are to be arrays in any case.
@@ -34,13 +36,19 @@ def value_and_grad(
             "first argument, which may be any pytree."
         )
     derivative = Derivative(f, has_aux, sparse, dense)
-    options = (has_aux, paths.globs(sparse), paths.globs(dense))
+    for pattern in sparse, dense:
+        paths.globs(pattern)  # A bad one is reported here, not at the first call.
 
-    def compute(params: PyTree, /, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
-        return derivative.evaluate(derivative.program(params, args, kwargs), params, {})
+    def finish(grads: PyTree) -> PyTree:
+        leaves, structure = dicts.flatten(grads, is_rows)
+        return hide(structure.unflatten(marked(leaf, True) if is_rows(leaf) else leaf for leaf in leaves))
+
+    def compute(derivative: Derivative, params: PyTree, /, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
+        paths.warn_of_hidden_arrays(params)
+        return derivative.evaluate(derivative.program(params, args, kwargs), params, {}, then=finish)
 
     def wrapped(params: PyTree, /, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
-        return call_compiled(f, options, compute, (params, *args), kwargs)
+        return call_compiled(compute, derivative, (params, *args), kwargs)
 
     return wrapped
 
