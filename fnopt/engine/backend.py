@@ -57,7 +57,8 @@ def xla_because(reason: str) -> contextlib.AbstractContextManager[None]:
 
 
 def _one_row(tables: Sequence[jax.Array], grad: RowGradient | None = None) -> list[jax.ShapeDtypeStruct]:
-    types = [jax.ShapeDtypeStruct((1, *table.shape[1:]), table.dtype) for table in tables]
+    leading = 1 if grad is None else grad.leading_axes(tables)
+    types = [jax.ShapeDtypeStruct((1, *table.shape[leading:]), table.dtype) for table in tables]
     integer = jax.ShapeDtypeStruct((1,), jnp.int32)
     return types if grad is None else [*types, integer, jax.ShapeDtypeStruct((1, *grad.row_shape), grad.dtype), integer]
 
@@ -87,9 +88,10 @@ def _run_on(
 def _result_types(*avals: Any, operation: Operation, jaxpr: Jaxpr, structure: Any) -> list[jax.core.ShapedArray]:
     _, tables, ids, *_ = structure.unflatten(avals)
     results: list[Any] = [var.aval for var in jaxpr.outvars]
-    lengths = [ids.shape[0]] if operation == "read" else [] if operation == "reduce" else [x.shape[0] for x in tables]
-    arrays = [jax.core.ShapedArray((length, *row.shape[1:]), row.dtype) for length, row in zip(lengths, results)]
-    return arrays + [jax.core.ShapedArray((), total.dtype) for total in results[len(lengths) :]]
+    written = [] if operation == "reduce" else [table.shape for table in tables]
+    shapes = [(ids.shape[0], *results[0].shape[1:])] if operation == "read" else written
+    arrays = [jax.core.ShapedArray(shape, row.dtype) for shape, row in zip(shapes, results)]
+    return arrays + [jax.core.ShapedArray((), total.dtype) for total in results[len(shapes) :]]
 
 
 def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], **params: Any) -> Any:

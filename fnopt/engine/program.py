@@ -88,6 +88,10 @@ class RowGradient:
     def dtype(self) -> np.dtype:
         return self.terms[0].values.dtype
 
+    def leading_axes(self, tables: Sequence[jax.Array]) -> int:
+        """How many axes of the tables count rows. A stack is not reshaped, since XLA would copy it for a kernel."""
+        return tables[0].ndim - len(self.row_shape) if tables else 1
+
     def ids(self) -> jax.Array:
         return jnp.concatenate([term.ids.reshape(-1) for term in self.terms])
 

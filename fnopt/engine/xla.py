@@ -25,12 +25,14 @@ def read(program: RowProgram, tables: Tables, ids: jax.Array, weights: jax.Array
 
 def reduce(program: RowProgram, tables: Tables, grad: RowGradient) -> list[jax.Array]:
     """The program's totals over the gradient's distinct rows."""
-    _, active, results = _run(program, tables, grad)
+    _, active, results = _run(program, _merged(tables, grad), grad)
     return _totals(results, active)
 
 
 def update(program: RowProgram, tables: Tables, grad: RowGradient, should_step: jax.Array | None) -> list[jax.Array]:
     """The tables with the gradient's rows replaced, and the totals. A false `should_step` selects no row."""
+    if grad.leading_axes(tables) > 1:
+        return _shaped_like(tables, update(program, _merged(tables, grad), grad, should_step))
 
     def compute() -> tuple[jax.Array, jax.Array, Sequence[jax.Array], list[jax.Array]]:
         ids, active, results = _run(program, tables, grad)
@@ -54,7 +56,15 @@ def update_linear(
     active = in_range(ids, grad.num_rows)
     values = jnp.where(along_rows(active, values.ndim), values, 0)
     steps, *totals = program(jnp.zeros_like(values), ids, values, jnp.ones_like(ids))
-    return [at(tables[0], ids, "add", steps), *_totals(totals, active)]
+    return _shaped_like(tables, [at(_merged(tables, grad)[0], ids, "add", steps), *_totals(totals, active)])
+
+
+def _merged(tables: Tables, grad: RowGradient) -> Tables:
+    return [table.reshape(grad.num_rows, *table.shape[grad.leading_axes(tables) :]) for table in tables]
+
+
+def _shaped_like(tables: Tables, results: list[jax.Array]) -> list[jax.Array]:
+    return [*(new.reshape(old.shape) for new, old in zip(results, tables)), *results[len(tables) :]]
 
 
 def _is_small(grad: RowGradient) -> bool:

@@ -6,6 +6,7 @@ results are the same however many threads there are.
 
 import dataclasses
 import functools
+import math
 import operator
 from collections.abc import Sequence
 
@@ -40,7 +41,8 @@ def _run(
 ) -> list[jax.Array]:
     if not (grad.num_rows and grad.width and 0 < grad.size < 2**31):
         raise UnsupportedError("the table or the batch is empty")
-    assert all(len(table) == grad.num_rows for table in tables)  # The kernel checks ids against this one number.
+    leading = grad.leading_axes(tables)  # The kernel checks ids against one number of rows.
+    assert all(math.prod(table.shape[:leading]) == grad.num_rows for table in tables)
     code, operands = translate(program, grad.width)
     layout, counted = layout_of(grad), counting.suits(grad)
     grouping = counting.Counting(layout, grad.idle is not None) if counted else Sorting(layout)
