@@ -13,6 +13,7 @@ from fnopt.engine.mesh import replicate, typed_like
 from fnopt.params import dicts, paths
 from fnopt.params.paths import PyTree
 from fnopt.sparse.rows import Rows, is_from_stored, is_rows, marked, terms_of, with_terms
+from fnopt.sparse.stacked import unstacked
 
 _MOST_TERMS = 8  # Lookups that are kept apart are not copied, but each adds a test for every id.
 
@@ -41,7 +42,7 @@ def concatenate(*parts: Rows) -> Rows:
     if parts[0].ids.ndim > 1:
         return jax.vmap(concatenate)(*parts)
     ids = jnp.concatenate([replicate(part.ids) for part in parts])
-    rows = Rows(ids, jnp.concatenate([replicate(part.values) for part in parts]), parts[0].num_rows)
+    rows = Rows(ids, jnp.concatenate([replicate(part.values) for part in parts]), parts[0].leading_shape)
     terms = [term for part in parts for term in terms_of(part)]
     return rows if len(terms) > _MOST_TERMS else with_terms(rows, terms)
 
@@ -69,7 +70,8 @@ def _add(path: str, a: Any, b: Any) -> Any:
     if is_rows(a) and is_rows(b):
         if a.ids.ndim != b.ids.ndim:
             raise ValueError(f"Cannot add the gradients of {path!r}: only one of them is a batch of Rows.")
-        return marked(concatenate(a, b), is_from_stored(a) or is_from_stored(b))
+        parts = (a, b) if a.leading_shape == b.leading_shape else (unstacked(a), unstacked(b))
+        return marked(concatenate(*parts), is_from_stored(a) or is_from_stored(b))
     if is_rows(a) or is_rows(b):
         rows, array = (a, b) if is_rows(a) else (b, a)
         return array + typed_like(rows.to_dense(), array)
@@ -115,7 +117,7 @@ def psum(grads: PyTree, axis_name: Hashable) -> PyTree:
     def merge(rows: Rows) -> Rows:
         if rows.ids.ndim > 1:
             return jax.vmap(merge)(rows)
-        return Rows(gather_devices(rows.ids, axis_name), gather_devices(rows.values, axis_name), rows.num_rows)
+        return Rows(gather_devices(rows.ids, axis_name), gather_devices(rows.values, axis_name), rows.leading_shape)
 
     return _map(lambda rows: marked(merge(rows), is_from_stored(rows)), lambda array: lax.psum(array, axis_name), grads)
 

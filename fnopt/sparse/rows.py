@@ -1,6 +1,7 @@
 """`Rows`: a gradient that is zero outside a few rows."""
 
 import functools
+import math
 import operator
 from collections.abc import Iterable
 from typing import Any, NoReturn
@@ -61,8 +62,8 @@ def as_ids(ids: Any, owner: str) -> jax.Array:
     return jnp.asarray(ids.astype(np.int32))
 
 
-class _FromStored(int):
-    """`num_rows` in the structure of a gradient that was taken with no optimizer's state, and so from stored rows.
+class _FromStored(tuple[int, ...]):
+    """The leading shape in the structure of a gradient taken with no optimizer's state, and so from stored rows.
 
     It passes through `jit` with the structure, which still equals that of any other `Rows` of the table.
     """
@@ -73,41 +74,47 @@ class Rows(SparseArray):
     """The gradient of a table with `num_rows` rows: `values[i]` is added to row `ids[i]`.
 
     Ids may repeat. Those outside `[0, num_rows)` are filler, and their values are ignored. `Rows` is a
-    pytree, but `jax.tree.map` arithmetic on it raises: use `fnopt.add` and `fnopt.scale`.
+    pytree, but `jax.tree.map` arithmetic on it raises: use `fnopt.add` and `fnopt.scale`. For a stack of tables
+    `num_rows` is the shape of the leading axes, and ids count their rows in row-major order.
 
     >>> Rows([2, 0, 2, -1], [1.0, 2.0, 3.0, 9.0], num_rows=4).to_dense().tolist()
     [2.0, 0.0, 4.0, 0.0]
     """
 
-    __slots__ = ("_ids", "_num_rows", "_terms", "values")
+    __slots__ = ("_ids", "_leading", "_terms", "values")
     _ids: jax.Array
     _terms: tuple[Terms, ...]
-    _num_rows: int
+    _leading: tuple[int, ...]
     values: jax.Array
 
-    def __init__(self, ids: Any, values: Any, num_rows: int) -> None:
-        ids, values, num_rows = as_ids(ids, "Rows"), jnp.asarray(values), operator.index(num_rows)
+    def __init__(self, ids: Any, values: Any, num_rows: int | tuple[int, ...]) -> None:
+        ids, values, leading = as_ids(ids, "Rows"), jnp.asarray(values), _as_shape(num_rows)
         if values.shape[: ids.ndim] != ids.shape:
             raise ValueError(
                 f"Rows needs one row of values for each id, but the ids have shape {ids.shape} and the "
                 f"values {values.shape}."
             )
-        if not 0 <= num_rows < 2**31 - 1:
+        if min(leading) < 0 or math.prod(leading) >= 2**31 - 1:
             raise ValueError(f"num_rows must lie in [0, 2**31 - 1), but is {num_rows}. Split the table.")
         if not is_trainable(values):
             values = values.astype(float)
         if ids.ndim != 1:
             ids, values = ids.reshape(-1), values.reshape(ids.size, *values.shape[ids.ndim :])
-        self._fill(_opaque(ids), values, num_rows)
+        self._fill(_opaque(ids), values, leading)
 
-    def _fill(self, ids: Any, values: Any, num_rows: int) -> None:
-        for name, value in (("_ids", ids), ("_terms", ()), ("values", values), ("_num_rows", num_rows)):
+    def _fill(self, ids: Any, values: Any, leading: tuple[int, ...]) -> None:
+        for name, value in (("_ids", ids), ("_terms", ()), ("values", values), ("_leading", leading)):
             object.__setattr__(self, name, value)
 
     @property
     def num_rows(self) -> int:
-        """The number of rows in the table."""
-        return int(self._num_rows)
+        """The number of rows in the table, or in all the tables of a stack."""
+        return math.prod(self._leading)
+
+    @property
+    def leading_shape(self) -> tuple[int, ...]:
+        """The axes whose rows the ids count: `(num_rows,)`, or more for a stack."""
+        return tuple(self._leading)
 
     @property
     def ids(self) -> jax.Array:
@@ -118,7 +125,7 @@ class Rows(SparseArray):
     def shape(self) -> tuple[int, ...]:
         """The shape of the dense gradient, after any leading axes that `vmap` or `scan` added."""
         batch = self._ids.ndim - 1
-        return (*self.values.shape[:batch], self.num_rows, *self.values.shape[batch + 1 :])
+        return (*self.values.shape[:batch], *self.leading_shape, *self.values.shape[batch + 1 :])
 
     @property
     def dtype(self) -> np.dtype:
@@ -137,7 +144,7 @@ class Rows(SparseArray):
 
     def with_values(self, values: ArrayLike) -> "Rows":
         """The same ids with other values."""
-        return Rows.tree_unflatten(self._num_rows, (self._ids, values))
+        return Rows.tree_unflatten(self._leading, (self._ids, values))
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __neg__ = __array__ = _no_operator
 
@@ -145,20 +152,24 @@ class Rows(SparseArray):
         raise AttributeError("Rows is immutable. Make a new one with Rows(ids, values, num_rows).")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self.ids, self.values, self.num_rows)
+        return _unpickle, (self.ids, self.values, self.leading_shape)
 
-    def tree_flatten_with_keys(self) -> tuple[Iterable[Any], int]:
-        return ((GetAttrKey("ids"), self._ids), (GetAttrKey("values"), self.values)), self._num_rows
+    def tree_flatten_with_keys(self) -> tuple[Iterable[Any], tuple[int, ...]]:
+        return ((GetAttrKey("ids"), self._ids), (GetAttrKey("values"), self.values)), self._leading
 
     @classmethod
-    def tree_unflatten(cls, num_rows: int, children: Iterable[Any]) -> "Rows":
+    def tree_unflatten(cls, num_rows: int | tuple[int, ...], children: Iterable[Any]) -> "Rows":
         rows = object.__new__(cls)
         ids, values = children
-        rows._fill(ids, values, num_rows)
+        rows._fill(ids, values, _as_shape(num_rows))
         return rows
 
 
-def _unpickle(ids: jax.Array, values: jax.Array, num_rows: int) -> Rows:
+def _as_shape(num_rows: int | tuple[int, ...]) -> tuple[int, ...]:
+    return num_rows if isinstance(num_rows, tuple) else (operator.index(num_rows),)
+
+
+def _unpickle(ids: jax.Array, values: jax.Array, num_rows: int | tuple[int, ...]) -> Rows:
     return Rows.tree_unflatten(num_rows, (_opaque(ids), values))
 
 
@@ -167,14 +178,14 @@ def is_rows(node: Any) -> bool:
 
 
 def is_from_stored(node: Any) -> bool:
-    return isinstance(node, Rows) and isinstance(node._num_rows, _FromStored)
+    return isinstance(node, Rows) and isinstance(node._leading, _FromStored)
 
 
 def marked(rows: Rows, from_stored: bool) -> Rows:
     """The same gradient, for which `is_from_stored` gives `from_stored`."""
     if from_stored == is_from_stored(rows):
         return rows
-    return Rows.tree_unflatten((_FromStored if from_stored else int)(rows.num_rows), (rows._ids, rows.values))
+    return Rows.tree_unflatten((_FromStored if from_stored else tuple)(rows.leading_shape), (rows._ids, rows.values))
 
 
 def with_terms(rows: Rows, terms: Iterable[Terms]) -> Rows:
@@ -199,7 +210,7 @@ def _to_dense(rows: Rows) -> jax.Array:
     if rows._ids.ndim > 1:
         return jax.vmap(_to_dense)(rows)
     values = replicate(rows.values).astype(wide_dtype(rows.dtype))
-    return sum_by(replicate(rows.ids), values, rows.num_rows).astype(rows.dtype)
+    return sum_by(replicate(rows.ids), values, rows.num_rows).astype(rows.dtype).reshape(rows.shape)
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -208,4 +219,4 @@ def _coalesce(rows: Rows, dtype: np.dtype) -> Rows:
         return jax.vmap(lambda one: _coalesce(one, dtype))(rows)
     ids, places = distinct(replicate(rows.ids), rows.num_rows)
     summed = sum_by(places, replicate(rows.values).astype(wide_dtype(dtype)), len(ids))
-    return Rows(ids, summed.astype(dtype), rows.num_rows)
+    return Rows(ids, summed.astype(dtype), rows.leading_shape)
