@@ -8,7 +8,8 @@ import jax
 import jax.core
 import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.extend.core import Jaxpr, JaxprEqn, primitives
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, primitives
+from jax.interpreters import partial_eval
 
 # JAX does not export these primitives, so they are matched by name.
 SAME_VALUE = frozenset({"reshard", "mesh_cast", "layout_constraint", "pvary", "stop_gradient"})
@@ -46,6 +47,30 @@ def with_constants_as_arguments(program: Any) -> tuple[Jaxpr, Sequence[Any]]:
     """A jaxpr that takes the constants of a closed one as its first arguments, and those constants."""
     jaxpr, constants = opened(program)
     return jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars]), constants
+
+
+def call(program: Any, *arguments: Any) -> list[Any]:
+    """Evaluate a closed jaxpr."""
+    jaxpr, constants = opened(program)
+    return jax.core.eval_jaxpr(jaxpr, constants, *arguments)
+
+
+def pruned(program: Any) -> Any:
+    """A closed jaxpr without the equations, at any depth, that neither its results nor its effects need."""
+    jaxpr, constants = opened(program)
+    return ClosedJaxpr(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0], constants)
+
+
+def trace_of(value: Any) -> Any:
+    """The trace that a tracer belongs to, or None for any other value."""
+    return value._trace if isinstance(value, jax.core.Tracer) else None
+
+
+def type_of(aval: Any) -> jax.ShapeDtypeStruct:
+    """An argument with which to trace for exactly this type."""
+    sharding = None if aval.sharding.mesh.empty else aval.sharding
+    options = {"sharding": sharding, "weak_type": aval.weak_type, "manual_axis_type": aval.manual_axis_type}
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, **options)
 
 
 def not_inlined(results: Any) -> Any:

@@ -1,0 +1,186 @@
+"""A jaxpr as one graph, in which the body of a call, loop or branch refers to the values outside it."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax.core
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn, Literal, primitives
+
+from fnopt import compat
+from fnopt.sparse.rewrite.custom_jvp import differentiated_as, held, traced_rule
+
+_RULE_DEPTH = 2  # A rule usually calls its own function. Following it twice keeps second derivatives right.
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Value:
+    """Result `position` of a node. Without a node it is an input, a constant, or what a loop carries."""
+
+    aval: Any
+    node: "Node | None" = None
+    position: int = 0
+    perturbed: bool = False
+    """Whether a gradient can flow through it to an input."""
+    constant: Any = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return getattr(self.aval, "shape", ())
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_inexact(self) -> bool:
+        return hasattr(self.aval, "dtype") and jnp.issubdtype(self.aval.dtype, jnp.inexact)
+
+
+class Body(NamedTuple):
+    """The nodes of a jaxpr. `inputs` are only those that differ from one iteration to the next."""
+
+    inputs: list[Value]
+    nodes: list["Node"]
+    outputs: list[Value]
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Node:
+    """An equation, or a part of one that the graph spells out.
+
+    `name` is the primitive's, but "call" for all that simply call their one body. `origin` is the equation
+    that a user would recognize: for one inside a function of JAX's, the call to that function.
+    """
+
+    name: str
+    eqn: JaxprEqn
+    origin: JaxprEqn
+    parent: "Node | None"
+    inputs: list[Value]
+    outputs: list[Value] = dataclasses.field(default_factory=list)
+    bodies: list[Body] = dataclasses.field(default_factory=list)
+    function: Callable[..., Any] | None = None
+    """What it computes, if that is not its equation."""
+    omits_rule: bool = False
+    """Whether it is a `custom_jvp` call whose body lacks the rule, so that the body must not replace it."""
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return {} if self.function else self.eqn.params
+
+    def apply(self, *operands: Any, **changes: Any) -> list[Any]:
+        return [self.function(*operands)] if self.function else compat.bind(self.eqn, *operands, **changes)
+
+    def enclosing(self) -> Iterator["Node"]:
+        node = self.parent
+        while node:
+            yield node
+            node = node.parent
+
+
+class Graph:
+    """The graph of a closed jaxpr. The `custom_jvp` equations whose ids are in `expanded` show their rules."""
+
+    def __init__(self, program: Any, expanded: Collection[int] = ()) -> None:
+        self._expanded = expanded
+        self.nodes: list[Node] = []
+        """All nodes at any depth, each after those whose results it uses."""
+        self.inputs = [Value(var.aval, perturbed=True) for var in compat.opened(program)[0].invars]
+        self.body = self._body(program, self.inputs, None, 0)
+
+    def _body(self, program: Any, inputs: Sequence[Value], parent: Node | None, depth: int) -> Body:
+        jaxpr, constants = compat.opened(program)
+        known = {var: Value(var.aval, constant=constant) for var, constant in zip(jaxpr.constvars, constants)}
+        known.update(zip(jaxpr.invars, inputs, strict=True))
+
+        def read(atom: Any) -> Value:
+            return Value(atom.aval, constant=atom.val) if isinstance(atom, Literal) else known[atom]
+
+        origin = parent.origin if parent and _hides_its_lines(parent) else None
+        nodes = []
+        for eqn in jaxpr.eqns:
+            node = Node(eqn.primitive.name, eqn, origin or eqn, parent, [read(atom) for atom in eqn.invars])
+            self._enter(node, depth)
+            nodes.append(self._add(node, [var.aval for var in eqn.outvars]))
+            known.update(zip(eqn.outvars, node.outputs))
+        return Body([], nodes, [read(atom) for atom in jaxpr.outvars])
+
+    def _add(self, node: Node, avals: Sequence[Any]) -> Node:
+        perturbed = not stops_gradient(node) and any(value.perturbed for value in node.inputs)
+        node.outputs = [Value(aval, node, position) for position, aval in enumerate(avals)]
+        for value in node.outputs:
+            value.perturbed = perturbed and value.is_inexact
+        self.nodes.append(node)
+        return node
+
+    def _enter(self, node: Node, depth: int) -> None:
+        eqn, inputs = node.eqn, node.inputs
+        if eqn.primitive is primitives.custom_jvp_call_p:
+            self._enter_custom_jvp(node, depth)
+        elif eqn.primitive is primitives.scan_p:
+            self._enter_scan(node, depth)
+        elif eqn.primitive is primitives.cond_p and not eqn.params.get("branches_platforms"):
+            node.bodies = [self._body(branch, inputs[1:], node, depth) for branch in eqn.params["branches"]]
+        elif eqn.primitive is primitives.while_p:
+            first = eqn.params["cond_nconsts"]
+            second = first + eqn.params["body_nconsts"]
+            for name, constants in (("cond_jaxpr", inputs[:first]), ("body_jaxpr", inputs[first:second])):
+                carry = [Value(value.aval) for value in inputs[second:]]
+                body = self._body(eqn.params[name], [*constants, *carry], node, depth)
+                node.bodies.append(body._replace(inputs=carry))
+        elif eqn.primitive is primitives.custom_vjp_call_p or eqn.params.get("differentiated"):
+            return  # Neither can be traced again from its body.
+        elif (callee := compat.callee(eqn)) is not None:
+            node.name, node.bodies = "call", [self._body(callee, inputs, node, depth)]
+
+    def _enter_scan(self, node: Node, depth: int) -> None:
+        """The body's inputs are the iteration's number, the carry, and a slice of each stacked operand."""
+        fixed, carried = compat.scan_counts(node.eqn)
+        variables = compat.opened(node.params["jaxpr"])[0].invars[fixed:]
+        inputs = [Value(var.aval) for var in variables[:carried]]
+        for value in inputs:
+            value.perturbed = value.is_inexact and any(operand.perturbed for operand in node.inputs)
+        iteration = Value(jax.core.ShapedArray((), np.int32))
+        for var, stacked in zip(variables[carried:], node.inputs[fixed + carried :]):
+            inputs += self._add(Node("scanned", node.eqn, node.origin, node, [stacked, iteration]), [var.aval]).outputs
+        body = self._body(node.params["jaxpr"], [*node.inputs[:fixed], *inputs], node, depth)
+        node.bodies = [body._replace(inputs=[iteration, *inputs])]
+
+    def _enter_custom_jvp(self, node: Node, depth: int) -> None:
+        eqn, inputs = node.eqn, node.inputs
+        if eqn.effects:
+            return
+        floats = [i for i, value in enumerate(inputs) if value.is_inexact and i >= eqn.params["num_consts"]]
+        perturbed = [i for i in floats if inputs[i].perturbed] or floats
+        is_needed = depth < _RULE_DEPTH and bool(perturbed)
+        if not is_needed or not (depth or id(eqn) in self._expanded):
+            node.name, node.omits_rule = "call", is_needed
+            node.bodies = [self._body(compat.callee(eqn), inputs, node, depth)]
+            return
+        if (rule := traced_rule(eqn, perturbed)) is None:
+            return
+        nodes: list[Node] = []
+
+        def applied(function: Any, *operands: Value) -> Value:
+            part = Node(function.__name__, eqn, node.origin, node, list(operands), function=function)
+            nodes.append(self._add(part, [operands[0].aval]))
+            return part.outputs[0]
+
+        primals = [applied(held, value) if i in perturbed else value for i, value in enumerate(inputs)]
+        body = self._body(rule, [*primals, *(inputs[i] for i in perturbed)], node, depth + 1)
+        nodes += body.nodes
+        pairs = zip(body.outputs, body.outputs[len(eqn.outvars) :])
+        outputs = [applied(differentiated_as, y, tangent) if y.is_inexact else y for y, tangent in pairs]
+        node.name, node.bodies = "call", [Body([], nodes, outputs)]
+
+
+def stops_gradient(node: Node) -> bool:
+    return node.name in ("stop_gradient", "held")
+
+
+def _hides_its_lines(node: Node) -> bool:
+    return node.origin is not node.eqn or (compat.callee(node.eqn) is not None and compat.is_from_jax(node.eqn))

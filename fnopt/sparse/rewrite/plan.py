@@ -1,0 +1,148 @@
+"""Deciding which inputs are tables, what their rows are, and which lookups to rewrite."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jax.extend.core import JaxprEqn
+
+from fnopt.sparse.rewrite.demand import Demand, Lookup, Need, Request
+from fnopt.sparse.rewrite.graph import Graph, Node, Value
+
+_SMALLEST_CONSTANT = 2**12  # Entries of a frozen or captured table that is worth reading by rows.
+
+
+class Role(NamedTuple):
+    """What the rewrite may do to the gradient of one input."""
+
+    may_be_rows: bool = True
+    any_form: bool = True
+    """If not, only the forms in `released` give rows."""
+    may_stack: bool = True
+    """Whether a row may be that of several leading axes together."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Use:
+    """How the loss uses one input.
+
+    Attributes:
+        rows: How many rows it has as a table, or 0 if it is not looked up by ids.
+        row_axes: How many leading axes the rewritten loss takes as one.
+        is_unused: No gradient reaches it.
+        stays_dense: Its gradient is to be an array, although it may come from lookups alone.
+        needs_naming: The equation because of which it gets rows only where any form may.
+        cause: The equation that needs all of it.
+    """
+
+    rows: int = 0
+    row_axes: int = 1
+    is_unused: bool = False
+    stays_dense: bool = False
+    needs_naming: JaxprEqn | None = None
+    cause: JaxprEqn | None = None
+
+
+class Plan:
+    """The rewrite of a closed jaxpr, with a role for each input.
+
+    Attributes:
+        tables: The inputs that are read by rows, with the number of leading axes that make a row.
+        lookups: The values to compute from rows.
+        opened: The calls, loops and branches that have to be traced again.
+        inlined: Those of them whose results are looked up.
+    """
+
+    def __init__(self, program: Any, roles: Sequence[Role], differentiated: bool = True) -> None:
+        expanded: set[int] = set()
+        while True:  # Tracing a `custom_jvp` rule takes time, so do it only for those that a lookup passes.
+            self.graph = Graph(program, expanded)
+            self.demand = Demand(self.graph, differentiated)
+            self._decide(roles)
+            if not (lacking := {id(node.eqn) for node in self.opened if node.omits_rule}):
+                break
+            expanded |= lacking
+
+    def _decide(self, roles: Sequence[Role]) -> None:
+        self.tables: dict[Value, int] = {}
+        self.lookups: dict[Value, Lookup] = {}
+        self.opened: set[Node] = set()
+        self.inlined: set[Node] = set()
+        self.uses = [self._use(value, role) for value, role in zip(self.graph.inputs, roles, strict=True)]
+        reached = set()
+        for value, lookup in self.demand.lookups.items():
+            passed, ends = self._follow(lookup)
+            if any(self._gains(lookup, *end) for end in ends):
+                assert value.node is not None
+                self.lookups[value] = lookup
+                self.inlined.update(node for node in passed if node.bodies)
+                self.opened.update(value.node.enclosing(), self.inlined)
+                reached.update(end for end, request in ends if request.gradient)
+        for position, value in enumerate(self.graph.inputs):
+            if value in reached and value not in self.tables:
+                self.uses[position] = dataclasses.replace(self.uses[position], stays_dense=True)
+
+    def _use(self, value: Value, role: Role) -> Use:
+        demand, shape = self.demand, value.shape
+        requests = demand.requests.get(value, {})
+        for request, lookup in requests.items():
+            if request.gradient and not _row_axes(shape, request):
+                demand.need(value, Need.GRADIENT, lookup)
+        by_ids = [own for own in requests if own.by_ids and not (own.picks_columns and len(shape) == 1)]
+        depth = max((_row_axes(shape, request) for request in by_ids), default=0)
+        need, cause = demand.needs[value], demand.causes.get(value)
+        if not depth:  # Constant rows and slices alone leave a parameter dense.
+            cause = cause or next((lookup for own, lookup in requests.items() if own.gradient), None)
+        is_table = depth > 0 and need < Need.GRADIENT
+        new_forms = (own for own in requests if is_table and own.gradient and not own.is_released)
+        needs_naming = next((demand.new_forms.get(value, requests[own]).origin for own in new_forms), None)
+        if is_table and role.may_be_rows and (role.any_form or not needs_naming):
+            may_stack = role.any_form and role.may_stack and need < Need.CUSTOM and _can_merge(value, depth)
+            self.tables[value] = depth if may_stack else 1
+        return Use(
+            rows=math.prod(shape[:depth]) if depth else 0,
+            row_axes=self.tables.get(value, 1),
+            is_unused=need < Need.CUSTOM and not any(request.gradient for request in requests),
+            needs_naming=needs_naming,
+            cause=cause.origin if cause else None,
+        )
+
+    def _follow(self, lookup: Lookup) -> tuple[set[Node], list[tuple[Value, Request]]]:
+        """The nodes that a lookup passes, and the values at which it ends."""
+        passed, ends, seen, routes = set(), [], set(), [lookup.route]
+        while routes:
+            step, requests = routes.pop()
+            for source, request in zip(step.sources, requests):
+                if request is None or (key := (source.value, request)) in seen:
+                    continue
+                seen.add(key)
+                if route := self.demand.routes.get(key):
+                    passed.add(source.value.node)
+                    routes.append(route)
+                else:
+                    ends.append(key)
+        return passed, ends
+
+    def _gains(self, lookup: Lookup, value: Value, request: Request) -> bool:
+        """Whether rewriting the lookup spares a pass over this value. A plain lookup is left as it is written."""
+        if value in self.tables:
+            is_plain = request.is_direct and lookup.window.is_plain and self.tables[value] == 1
+            return not is_plain and _row_axes(value.shape, request) > 0
+        if value.constant is None or request.is_direct or value.size < _SMALLEST_CONSTANT:
+            return False
+        is_table = any(own.by_ids for own in self.demand.requests[value])
+        return is_table and value.shape[request.main] >= 2 * lookup.window.num_ids
+
+
+def _row_axes(shape: tuple[int, ...], request: Request) -> int:
+    """How many leading axes of a parameter a lookup takes as its row, or 0 if it picks columns."""
+    main, last = request.main, len(shape) - 1
+    spanned = math.prod(shape[axis] for axis in range(main) if axis not in request.axes)
+    if main == last > 0:
+        return last + 1 if spanned == 1 and shape[main] > math.prod(shape[:main]) else 0
+    return max(axis for axis in request.axes if axis < last or axis == main) + 1 if spanned <= shape[main] else 0
+
+
+def _can_merge(value: Value, depth: int) -> bool:
+    return math.prod(value.shape[:depth]) < 2**31 - 1 and not any(value.aval.sharding.spec[1:depth])

@@ -1,0 +1,157 @@
+"""The table of primitives that treat rows independently.
+
+A rule says, for one axis of a result, which axis of each operand runs along with it: None for an operand that
+all rows share. It returns None if the primitive mixes the rows of that axis.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from fnopt import compat
+from fnopt.sparse.rewrite.graph import Node, Value
+from fnopt.sparse.rewrite.index import Index, for_each_row, others
+from fnopt.sparse.rewrite.placement import varying_alike
+from fnopt.sparse.rewrite.step import Located, Source, Step
+
+Along = Sequence[int | None] | None
+Rule = Callable[[Node, int], Along]
+
+ANNOTATIONS = compat.SAME_VALUE - {"stop_gradient"} | {"sharding_constraint", "copy", "device_put", "stage"}
+"""These say where or when a value is computed, which means nothing for a few of its rows."""
+
+_ELEMENTWISE = """
+    abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e bessel_i1e cbrt
+    ceil clamp clz complex conj convert_element_type cos cosh cospi differentiated_as digamma div eq eq_to erf erf_inv
+    erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt held igamma igamma_grad_a igammac imag integer_pow is_finite le
+    le_to lgamma log log1p log2 log2p1 logistic lt lt_to max min mul mulhi name ne neg nextafter not one_minus_square or
+    polygamma polynomial population_count pow real reduce_precision regularized_incomplete_beta rem round rsqrt select_n
+    shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square stop_gradient sub tan tanh
+    tanpi xor zeta
+"""
+ELEMENTWISE = frozenset(_ELEMENTWISE.split())
+_NEED_EQUAL_SHAPES = ("add_any", "clamp", "differentiated_as", "select_n")
+
+
+def _elementwise(node: Node, axis: int) -> Along:
+    length = node.outputs[0].shape[axis]
+    return [axis if value.shape[axis : axis + 1] == (length,) else None for value in node.inputs]
+
+
+def _except(mixed: Callable[[Node], Sequence[int]]) -> Rule:
+    """A primitive that keeps its operands' axes, and works along those that `mixed` gives."""
+    return lambda node, axis: None if axis in mixed(node) else [axis if x.shape else None for x in node.inputs]
+
+
+def _removing(name: str) -> Rule:
+    def rule(node: Node, axis: int) -> Along:
+        kept = others(len(node.inputs[0].shape), node.params[name])
+        return [kept[axis] if value.shape else None for value in node.inputs]
+
+    return rule
+
+
+def _trailing(count: Callable[[Node], int]) -> Rule:
+    """A primitive that works on the last axes of its first operand."""
+    return _except(lambda node: range(len(node.inputs[0].shape) - count(node), len(node.inputs[0].shape) + 1))
+
+
+def _broadcast(node: Node, axis: int) -> Along:
+    kept, shape = list(node.params["broadcast_dimensions"]), node.inputs[0].shape
+    return [kept.index(axis) if axis in kept and shape[kept.index(axis)] == node.params["shape"][axis] else None]
+
+
+def _stack(node: Node, axis: int) -> Along:
+    return None if axis == node.params["axis"] else [axis - (axis > node.params["axis"])] * len(node.inputs)
+
+
+def _dot(node: Node, axis: int) -> Along:
+    contracted, batch = node.params["dimension_numbers"]
+    left, right = (others(len(x.shape), (*c, *b)) for x, c, b in zip(node.inputs, contracted, batch))
+    return [*zip(*batch), *((own, None) for own in left), *((None, own) for own in right)][axis]
+
+
+def _convolution(node: Node, axis: int) -> Along:
+    inputs, _, results = node.params["dimension_numbers"]
+    return [inputs[0], None] if axis == results[0] and node.params["batch_group_count"] == 1 else None
+
+
+def _pooled_axes(node: Node) -> list[int]:
+    names = ("window_dimensions", "window_strides", "base_dilation", "padding")
+    return [axis for axis, own in enumerate(zip(*(node.params[name] for name in names))) if own != (1, 1, 1, (0, 0))]
+
+
+def _scatter(node: Node, axis: int) -> Along:
+    axes, (operand, _, updates) = node.params["dimension_numbers"], node.inputs
+    windows = others(len(operand.shape), (*axes.inserted_window_dims, *axes.operand_batching_dims))
+    own = dict(zip(windows, axes.update_window_dims)).get(axis)
+    return [axis, None, own] if own is not None and updates.shape[own] == operand.shape[axis] else None
+
+
+def _update_slice(node: Node, axis: int) -> Along:
+    operand, update, *starts = node.inputs
+    return [axis, axis, *(None for _ in starts)] if operand.shape[axis] == update.shape[axis] else None
+
+
+ROW_WISE: dict[str, Rule] = {
+    **dict.fromkeys(ELEMENTWISE, _elementwise),
+    **{f"reduce_{name}": _removing("axes") for name in ("sum", "prod", "max", "min", "and", "or", "xor")},
+    **dict.fromkeys(("argmax", "argmin"), _removing("axes")),
+    **dict.fromkeys(("reduce", "squeeze"), _removing("dimensions")),
+    **{f"cum{name}": _except(lambda n: [n.params["axis"]]) for name in ("sum", "prod", "max", "min", "logsumexp")},
+    **dict.fromkeys(("concatenate", "sort"), _except(lambda node: [node.params["dimension"]])),
+    **{f"reduce_window_{name}": _except(_pooled_axes) for name in ("sum", "max", "min")},
+    **dict.fromkeys(("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max"), _scatter),
+    **dict.fromkeys(("cholesky", "triangular_solve"), _trailing(lambda node: 2)),
+    "bitcast_convert_type": _trailing(lambda node: int(len(node.outputs[0].shape) < len(node.inputs[0].shape))),
+    "broadcast_in_dim": _broadcast,
+    "conv_general_dilated": _convolution,
+    "dot_general": _dot,
+    "dynamic_update_slice": _update_slice,
+    "fft": _trailing(lambda node: len(node.params["fft_lengths"])),
+    "pad": _except(lambda node: [axis for axis, own in enumerate(node.params["padding_config"]) if any(own)]),
+    "rev": _except(lambda node: node.params["dimensions"]),
+    "stack": _stack,
+    "tile": _except(lambda node: [axis for axis, count in enumerate(node.params["reps"]) if count != 1]),
+    "top_k": _except(lambda node: [node.params.get("axis", -1) % len(node.inputs[0].shape)]),
+    "transpose": lambda node, axis: [node.params["permutation"][axis]],
+}
+
+
+def row_wise(value: Value, node: Node, axes: tuple[int, ...], main: int) -> Step | None:
+    """The step that applies a node to the same rows of its operands, if the table allows it."""
+    found = {axis: ROW_WISE[node.name](node, axis) for axis in axes} if node.name in ROW_WISE else {}
+    along = {axis: own for axis, own in found.items() if own is not None}
+    if len(along) < len(axes):
+        return None
+    maps = [{int(a): axis for axis in axes if (a := along[axis][i]) is not None} for i in range(len(node.inputs))]
+    changes: dict[str, Any] = {name: None for name in ("sharding", "out_sharding") if name in node.params}
+    if node.name == "broadcast_in_dim":
+        changes["shape"] = tuple(1 if axis in axes else length for axis, length in enumerate(value.shape))
+
+    def on_one_row(*rows: jax.Array) -> jax.Array:
+        """The indexed axes come back with length 1, so that the node's parameters still fit."""
+        operands = varying_alike([lax.expand_dims(row, sorted(own)) for row, own in zip(rows, maps)])
+        return lax.squeeze(node.apply(*operands, **changes)[value.position], axes)
+
+    def on_all_rows(rows: list[jax.Array], rank: int) -> jax.Array:
+        operands = []
+        for row, operand, own in zip(rows, node.inputs, maps):
+            rest = [length for axis, length in enumerate(operand.shape) if axis not in axes]
+            operands.append(row.reshape([*row.shape[:rank], *rest] if operand.shape or own else ()))
+        if node.name in _NEED_EQUAL_SHAPES:
+            operands = jnp.broadcast_arrays(*operands)
+        return node.apply(*varying_alike(operands), **changes)[0]
+
+    def locate(index: Index) -> Located:
+        def finish(rows: list[jax.Array]) -> jax.Array:
+            is_elementwise = node.name in ELEMENTWISE
+            return on_all_rows(rows, index.rank) if is_elementwise else for_each_row(on_one_row, index.rank, *rows)
+
+        return [index.at({axis: index.ids[out] for axis, out in own.items()}) for own in maps], finish
+
+    mains = [None if own is None else int(own) for own in along[main]]
+    return Step([Source(x, tuple(sorted(own)), m) for x, own, m in zip(node.inputs, maps, mains)], locate)
