@@ -1,6 +1,7 @@
 """Matching a tree of gradients to the parameters, and choosing how each leaf is stepped."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -11,10 +12,16 @@ from fnopt.engine.mesh import mesh_of, replicate, take_rows
 from fnopt.engine.program import RowGradient, Terms
 from fnopt.optim import ledger as ledgers
 from fnopt.optim.plan import Leaf, Plan
-from fnopt.optim.state import State
+from fnopt.optim.state import State, take
 from fnopt.params import paths
 from fnopt.params.paths import Arrays, PyTree
+from fnopt.params.warning import warn
 from fnopt.sparse.rows import Rows, terms_of
+from fnopt.sparse.stacked import unstacked
+
+_LARGE_STACK = 2**22  # Entries. A pass over fewer takes a few milliseconds.
+_COUPLED = "it takes all that follows the first axis as one row"
+_EXACT = "`exact` can put off idle steps only for rows on the first axis"
 
 
 @jax.tree_util.register_dataclass
@@ -38,11 +45,14 @@ def leaf_gradient(leaf: Leaf, grad: jax.Array | Rows, param: jax.Array, state: S
             values if frozen is None else jnp.where(along_rows(jnp.asarray(frozen), values.ndim), 0, values)
         )
 
-    num_rows, mesh = leaf.shape[0], mesh_of((param, grad))
+    if len(grad.leading_shape) > 1:
+        grad = _for_stack(leaf, grad, param, state)
+    num_rows, mesh = grad.num_rows, mesh_of((param, grad))
+    each = num_rows // max(leaf.shape[0], 1)  # In a stack, the rows of one table.
 
     def trained(ids: jax.Array) -> jax.Array:
         ids = replicate(ids, mesh)
-        return ids if frozen is None else jnp.where(take_rows(jnp.asarray(frozen), ids), -1, ids)
+        return ids if frozen is None else jnp.where(take_rows(jnp.asarray(frozen), ids // each), -1, ids)
 
     def upcast(array: jax.Array) -> jax.Array:
         return replicate(array.astype(dtype), mesh)
@@ -57,6 +67,23 @@ def leaf_gradient(leaf: Leaf, grad: jax.Array | Rows, param: jax.Array, state: S
         ledgers.due_rows(leaf, state.ledgers[leaf.path]) if leaf.has_ledger else jnp.arange(num_rows, dtype=jnp.int32)
     )
     return RowGradient(terms, trained(idle), num_rows)
+
+
+def _for_stack(leaf: Leaf, grad: Rows, param: jax.Array, state: State) -> Rows:
+    """The gradient of a stack of tables, by `(table, id)` if the leaf's stages and stored state allow that."""
+    leading, stored = grad.leading_shape, take(leaf, {leaf.path: param}, state)[0]
+    coupling = [use.label for use in leaf.uses if use.stage.span(len(leaf.shape)) != "element"]
+    coupling += [label for label, own in stored.slots.items() if any(x.shape != leaf.shape for x in own.values())]
+    if math.prod(leaf.shape) >= _LARGE_STACK and not leaf.dense_because:
+        exact = [label for label in leaf.idles if label not in leaf.quiet]
+        if coupling or exact:
+            warn(
+                f"Each step on the stacked tables {leaf.path!r} of shape {leaf.shape} costs whole tables because of "
+                f"{(coupling or exact)[0]!r}: {_COUPLED if coupling else _EXACT}. Store them with shape "
+                f"{(grad.num_rows, *leaf.shape[len(leading) :])} and reshape that in the loss; to accept the cost "
+                "without this warning, name the path in dense=."
+            )
+    return unstacked(grad) if coupling or leaf.has_ledger else grad
 
 
 def by_leaf(plan: Plan, grads: PyTree) -> Arrays:

@@ -1,6 +1,7 @@
 """Averaging a gradient over slices of a batch."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -10,7 +11,8 @@ from jax import lax
 from fnopt.params import paths
 from fnopt.params.paths import Arrays
 from fnopt.params.static import hide, reveal
-from fnopt.sparse.derive import Program
+from fnopt.sparse.derive import Program, Usage
+from fnopt.sparse.rewrite import Role
 
 
 def averaged_over(count: int, args: tuple[Any, ...], carry: bool, program_for: Callable[[Any], Program]) -> Program:
@@ -24,20 +26,26 @@ def averaged_over(count: int, args: tuple[Any, ...], carry: bool, program_for: C
     keys = {path: leaf for path, leaf in leaves.items() if path not in split and _is_key(leaf)}
     _check_sizes(count, split)
 
-    def run(arrays: Arrays) -> tuple[Any, Arrays]:
+    def run(arrays: Arrays, roles: Mapping[str, Role] | None) -> tuple[Any, Arrays, Usage]:
+        @functools.partial(jax.jit, inline=True)  # One trace gives the shapes of the sums, and the loop's body.
+        def gradient(arrays: Arrays, carried: Any, number: jax.Array, piece: Arrays) -> tuple[Any, Arrays, Usage]:
+            own_keys = {path: jax.random.fold_in(key, number) for path, key in keys.items()}
+            own = paths.unflatten(structure, leaves | piece | own_keys)["args"]
+            return program_for((*reveal(carried), *own[len(first) :]))(arrays, roles)
+
         def one(before: tuple[Arrays, Any], piece: tuple[jax.Array, Arrays]) -> tuple[tuple[Arrays, Any], Any]:
             total, carried = before
-            own_keys = {path: jax.random.fold_in(key, piece[0]) for path, key in keys.items()}
-            own = paths.unflatten(structure, leaves | piece[1] | own_keys)["args"]
-            output, grads = program_for((*reveal(carried), *own[len(first) :]))(arrays)
+            output, grads, _ = gradient(arrays, carried, *piece)
             total = {path: total[path] + grads[path].astype(total[path].dtype) for path in total}
             return ((total, (output[1],)), output[0]) if carry else ((total, ()), output)
 
-        zeros = {path: jnp.zeros_like(array, paths.wide_dtype(array.dtype)) for path, array in arrays.items()}
         pieces = jnp.arange(count), {path: _slices(array, count) for path, array in split.items()}
+        _, types, usage = gradient.eval_shape(arrays, hide(first), *jax.tree.map(lambda x: x[0], pieces))
+        models = {path: array.reshape(types[path].shape) for path, array in arrays.items()}
+        zeros = {path: jnp.zeros_like(model, paths.wide_dtype(model.dtype)) for path, model in models.items()}
         (total, carried), outputs = lax.scan(one, (zeros, hide(first)), pieces)
         output = jax.tree.map(_combine, outputs)
-        return (output, *carried) if carry else output, {path: grad / count for path, grad in total.items()}
+        return (output, *carried) if carry else output, {path: grad / count for path, grad in total.items()}, usage
 
     return run
 

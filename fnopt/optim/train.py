@@ -46,8 +46,9 @@ def train_step(
         microbatches: Split the leading axis of each positional array into this many slices, and average
             their gradients. Keyword arguments are passed whole, and a positional random key is folded with
             the slice's number. Floating-point scalars in `aux` are averaged, and its other arrays stacked.
-        sparse: Paths whose gradients must be `Rows`. A dense one raises and names the cause.
-        dense: Paths whose gradients are to be arrays in any case.
+        sparse: Paths whose gradients must be `Rows`. A dense one raises and names the cause, and one that
+            the loss does not use rests.
+        dense: Paths whose gradients are to be arrays in any case, without a warning.
         carry: The loss's `aux` is the new value of its first argument after `params`, such as batch
             statistics and random streams. Microbatches then hand it from one slice to the next.
 
@@ -58,7 +59,7 @@ def train_step(
     >>> table.tolist(), loss.item()
     ([1.0, 1.0, 0.0, 1.0], 2.0)
     """
-    derivative = Derivative(loss_fn, has_aux, sparse, dense)
+    derivative = Derivative(loss_fn, has_aux, sparse, dense, any_form=True)
     count = hyper.count("train_step", "microbatches", microbatches)
     if carry and not has_aux:
         raise ValueError("carry=True needs has_aux=True, and a loss that returns `(loss, new_carry)`.")

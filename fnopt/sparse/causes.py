@@ -1,55 +1,64 @@
 """Saying in words why a gradient is dense."""
 
 import linecache
+import math
 import os
 import sysconfig
 from pathlib import Path
 
-import jax
-import numpy as np
 from jax.extend.core import JaxprEqn
 
-from fnopt.sparse.notes import Cause, Noted, Sparse
+from fnopt.params.paths import Pattern
+from fnopt.params.warning import warn
+from fnopt.sparse.notes import Cause, Noted
+from fnopt.sparse.rewrite import Use
 
-# The equation at fault is in the backward pass. These are the forward operations that users will know.
-_FORWARD = {
-    "pad": "slice",
-    "scatter-add": "gather",
-    "dynamic_update_slice": "dynamic_slice",
-    "broadcast_in_dim": "reduce_sum",
-    "reduce_sum": "broadcast",
-    "split": "concatenate",
-    "concatenate": "split",
-}
-_CHAIN_RULE = ("mul", "div", "select_n")  # These stand for whichever function of each entry was applied.
+_LARGE_ROWS, _LARGE_SIZE = 2**13, 2**16  # A dense step on a smaller table costs about as much as a batch's rows.
+_CURE = (
+    "Apply that operation to the rows after they are looked up; in place of a penalty use weight decay, and in "
+    "place of a full softmax, sampled rows"
+)
 
 
-def describe(gradient: Noted, packed: bool = False) -> str:
+def describe(gradient: Noted, use: Use, packed: bool = False) -> str:
     """The operation and the source line that made a gradient dense."""
-    note = gradient.note
     if packed:
         return "it is a packed buffer"
-    if isinstance(note, Sparse) and note.product:
-        return "the table is multiplied by a table before the lookup" + _location(note.product)
-    is_zero = not isinstance(gradient.value, jax.Array) and not np.any(gradient.value)
-    if is_zero or isinstance(note, Sparse) or (isinstance(note, Cause) and note.zero):
+    if use.is_unused:
         return "the loss does not depend on it"
-    if not isinstance(note, Cause):
-        return "it is used whole"
-    location = _location(note.eqn)
-    return _operation(note, np.shape(gradient.value), location) + location
+    eqn = use.cause or (gradient.note.eqn if isinstance(gradient.note, Cause) else None)
+    return _operation(eqn) if eqn else "it is used whole"
 
 
-def _operation(cause: Cause, shape: tuple[int, ...], location: str) -> str:
-    """The name of the forward operation of which the equation at fault is a derivative."""
-    if called := cause.eqn.params.get("name"):
-        return str(called).lstrip("_")
-    name = cause.eqn.primitive.name
-    if name in _CHAIN_RULE:
-        for use in cause.whole_uses:
-            if getattr(use.outvars[0].aval, "shape", None) == shape and _location(use) == location:
-                return use.primitive.name
-    return _FORWARD.get(name, name)
+def refusal(pattern: Pattern | None, path: str, gradient: Noted, use: Use, packed: bool) -> str:
+    """The message for a path in `sparse=` whose gradient is dense."""
+    return (
+        f"sparse={pattern!r} matches {path!r}, but its gradient is dense: {describe(gradient, use, packed)}. Only "
+        f"lookups, and work on single rows before them, give rows. {_CURE}. Or leave the path out of sparse=."
+    )
+
+
+def is_surprise(use: Use, shape: tuple[int, ...]) -> bool:
+    """Whether a parameter whose gradient is dense is a large table."""
+    return use.rows >= _LARGE_ROWS and math.prod(shape) >= _LARGE_SIZE
+
+
+def warn_of_dense(path: str, shape: tuple[int, ...], gradient: Noted, use: Use, can_name: bool) -> None:
+    if use.is_unused:
+        why, cure = "no gradient reaches it", "Freeze it, or name it in sparse= to have it rest"
+    elif use.needs_naming and can_name:
+        why, cure = f"of {_operation(use.needs_naming)}", "Name it in sparse= to get its rows, as train_step does"
+    else:
+        why, cure = f"of {describe(gradient, use)}", _CURE
+    warn(
+        f"{repr(path) if path else 'The parameter'} of shape {shape} is looked up, but its gradient is dense because "
+        f"{why}. Each step then costs all {use.rows:,} rows, and a lazy rule moves the rows that the batch missed too, "
+        f"by momentum and decay. {cure}. To accept this without a warning, pass dense={path!r}."
+    )
+
+
+def _operation(eqn: JaxprEqn) -> str:
+    return str(eqn.params.get("name") or eqn.primitive.name).lstrip("_") + _location(eqn)
 
 
 def _location(eqn: JaxprEqn) -> str:

@@ -5,11 +5,14 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 
+from fnopt.params import paths
 from fnopt.params.paths import PyTree
 from fnopt.params.static import Jitted
 from fnopt.sparse.causes import describe
 from fnopt.sparse.derive import Derivative, as_gradient, packed_paths
 from fnopt.sparse.rows import Rows
+
+_ONLY_IF_NAMED = " (in grad, only with sparse=)"
 
 
 class Finding(NamedTuple):
@@ -45,8 +48,9 @@ def _count(number: int, noun: str) -> str:
 
 
 def explain(f: Callable[..., Any], params: PyTree, *args: Any, **kwargs: Any) -> Explanation:
-    """Say for each parameter whether `grad(f)` gives it rows, and if not, which line is responsible.
+    """Say for each parameter whether `train_step` gives it rows, and if not, which line is responsible.
 
+    Where `grad` gives those rows only for a path named in `sparse=`, the detail says so.
     Nothing is computed, so `params` may hold `jax.ShapeDtypeStruct`s. `f` may return `(loss, aux)`.
 
     >>> import jax.numpy as jnp
@@ -60,16 +64,16 @@ def explain(f: Callable[..., Any], params: PyTree, *args: Any, **kwargs: Any) ->
         return result[0] if isinstance(result, tuple | list) else result
 
     def trace(params: PyTree, *args: Any, **kwargs: Any) -> None:
-        derivative, packed = Derivative(loss), packed_paths(params)
-        run, _ = derivative.interpret(derivative.program(params, args, kwargs), params, {})
+        derivative, packed, arrays = Derivative(loss, any_form=True), packed_paths(params), paths.arrays(params)
+        run, usage, _ = derivative.interpret(derivative.program(params, args, kwargs), params, {})
         for path, item in run()[1].items():
-            grad = as_gradient(item)
+            use, shape = usage.of(path), arrays[path].shape
+            grad = as_gradient(item, use, shape)
             if isinstance(grad, Rows):
-                findings[path] = Finding(
-                    "rows", grad.shape, f"{_count(len(grad.values), 'id')} into {_count(grad.num_rows, 'row')}"
-                )
+                counts = f"{_count(len(grad.values), 'id')} into {_count(grad.num_rows, 'row')}"
+                findings[path] = Finding("rows", shape, counts + (_ONLY_IF_NAMED if use.needs_naming else ""))
             else:
-                findings[path] = Finding("dense", grad.shape, describe(item, path in packed))
+                findings[path] = Finding("dense", shape, describe(item, use, path in packed))
 
     Jitted(trace, models=1).trace(params, *args, **kwargs)
     return Explanation(findings)

@@ -40,7 +40,6 @@ class Interpreter:
 
     def __init__(self, lengths: set[int]) -> None:
         self._lengths = lengths
-        self._whole_uses: list[JaxprEqn] = []
 
     def run(self, program: Any, inputs: Sequence[Noted]) -> list[Noted]:
         jaxpr, constants = compat.opened(program)
@@ -66,9 +65,6 @@ class Interpreter:
         result = annotate(eqn, inputs, values[0], is_table_sized)
         if isinstance(result.note, Sparse) and not is_table_sized:
             return [Noted(result.value, Cause(eqn, zero=parts_of(result) == ()))]
-        if isinstance(result.note, Cause):
-            self._whole_uses += [eqn] * any(isinstance(item.note, Table) for item in inputs)
-            return [Noted(result.value, result.note._replace(whole_uses=self._whole_uses))]
         return [result]
 
     def _concerns_tables(self, eqn: JaxprEqn, inputs: list[Noted]) -> bool:
@@ -107,7 +103,7 @@ class Interpreter:
             results = self.run(eqn.params["jaxpr"], [*constants, *noted, *map(Noted, x)])
             added = {}
             for i, (mark, (_, note)) in enumerate(zip(marks, results)):
-                if mark and isinstance(note, Sparse) and note.carry is mark and not note.product:
+                if mark and isinstance(note, Sparse) and note.carry is mark:
                     added[i] = note.parts
                 elif isinstance(note, Cause):
                     blamed[i] = note

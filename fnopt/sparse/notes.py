@@ -1,6 +1,6 @@
 """What the interpreter knows about a value, beside the value itself."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +10,7 @@ from fnopt.sparse.rows import Rows
 
 
 class Table(NamedTuple):
-    """The value is a parameter, or a row-by-row function of one, and `read(ids)` gives its rows.
+    """The value is a parameter, and `read(ids)` gives its rows.
 
     If `stored`, the value already lies in memory and lookups may read it directly. Otherwise they must go
     through `read`, so that the whole value is never computed. `pool(ids, weights)` gives the sums of bags of rows,
@@ -25,24 +25,18 @@ class Table(NamedTuple):
 class Sparse(NamedTuple):
     """The value is the sum of `parts`; with none it is zero.
 
-    Inside a scan, `carry` is the position of the carried value that the parts are added to. `product` is
-    the equation that multiplied a gradient by a table: the result sums cheaply but is not a lookup's gradient.
+    Inside a scan, `carry` is the position of the carried value that the parts are added to.
     """
 
     parts: tuple[Rows, ...] = ()
     carry: object | None = None
-    product: JaxprEqn | None = None
 
 
 class Cause(NamedTuple):
-    """The value is dense because of this equation. `zero` marks zeros that no lookup could add to.
-
-    `whole_uses` are the equations of the forward pass that took in all of some table.
-    """
+    """The value is dense because of this equation. `zero` marks zeros that no lookup could add to."""
 
     eqn: JaxprEqn
     zero: bool = False
-    whole_uses: Sequence[JaxprEqn] = ()
 
 
 class Gathered(NamedTuple):
@@ -70,4 +64,4 @@ class Noted(NamedTuple):
 def parts_of(item: Noted) -> tuple[Rows, ...] | None:
     """The row gradients that add up to the value, if it is nothing more than those."""
     note = item.note
-    return note.parts if isinstance(note, Sparse) and note.carry is None and not note.product else None
+    return note.parts if isinstance(note, Sparse) and note.carry is None else None

@@ -18,6 +18,7 @@ from fnopt.sparse import pooling
 from fnopt.sparse.arithmetic import psum
 from fnopt.sparse.notes import Cause, Gathered, Noted, Sparse, Table, parts_of
 from fnopt.sparse.rows import Rows, as_ids, real_values, with_terms
+from fnopt.sparse.stacked import named_rows
 
 Mode = lax.GatherScatterMode
 RowFunction = Callable[[jax.Array], jax.Array]
@@ -51,7 +52,10 @@ def _blame(eqn: JaxprEqn, inputs: list[Noted]) -> Cause:
 
 
 def _row_by_row(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted | None:
-    """Apply a cast, reshape or scaling to the rows that are read or written, not to the table."""
+    """Follow a table through annotations, and apply a cast, reshape or scaling of a gradient to its rows.
+
+    The rewrite leaves such work on a gradient in the mean over microbatches and in a `custom_vjp`.
+    """
     for index, (operand, note) in enumerate(inputs):
         if not isinstance(note, Table | Sparse) or np.shape(operand)[:1] != value.shape[:1]:
             continue
@@ -62,10 +66,7 @@ def _row_by_row(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted |
             if isinstance(note, Table):
                 return Noted(value, note._replace(read=_then(note.read, _annotation(eqn)), pool=None))
             return Noted(value, _map_parts(note, replicate))
-        function = _row_function(eqn, inputs, index, linear=isinstance(note, Sparse))
-        if function and isinstance(note, Table):
-            return Noted(value, Table(_then(note.read, function)))
-        if function and isinstance(note, Sparse) and note.carry is None:
+        if isinstance(note, Sparse) and note.carry is None and (function := _linear_function(eqn, inputs, index)):
             return Noted(value, _map_parts(note, function))
     return None
 
@@ -102,8 +103,8 @@ def _map_parts(note: Sparse, function: RowFunction) -> Sparse:
     return note._replace(parts=tuple(part.with_values(function(part.values)) for part in note.parts))
 
 
-def _row_function(eqn: JaxprEqn, inputs: list[Noted], index: int, linear: bool) -> RowFunction | None:
-    """What the equation does to any block of rows of operand `index`, if it treats all rows alike."""
+def _linear_function(eqn: JaxprEqn, inputs: list[Noted], index: int) -> RowFunction | None:
+    """What the equation does to any block of rows of operand `index`, if it is linear and alike for all rows."""
     primitive = eqn.primitive
     result, *operands = (cast(jax.ShapeDtypeStruct, var.aval) for var in (*eqn.outvars, *eqn.invars))
     if not jnp.issubdtype(result.dtype, jnp.inexact):
@@ -114,13 +115,11 @@ def _row_function(eqn: JaxprEqn, inputs: list[Noted], index: int, linear: bool) 
         return jnp.negative
     if primitive in _RESHAPES and result.size == inputs[0].value.size and not _permutes(eqn):
         return lambda rows: rows.reshape(len(rows), *result.shape[1:])
-    scales = primitive is lax.mul_p or (primitive is lax.div_p and index == 0)
-    if scales or (not linear and primitive in (lax.add_p, lax.sub_p)):
+    if primitive is lax.mul_p or (primitive is lax.div_p and index == 0):
         other = inputs[1 - index].value
         if np.shape(other)[:1] in ((), (1,)):
             other = replicate(jnp.asarray(other, operands[1 - index].dtype))
-            apply = {lax.mul_p: jnp.multiply, lax.div_p: jnp.divide, lax.add_p: jnp.add}.get(primitive, jnp.subtract)
-            return lambda rows: apply(rows, other) if index == 0 else apply(other, rows)
+            return lambda rows: rows * other if primitive is lax.mul_p else rows / other
     return None
 
 
@@ -154,11 +153,20 @@ def _gather(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted | Non
         return None
     if (rows := pooling.gathered(eqn, note, table, indices, value)) or note.stored:
         return rows
+    if params["slice_sizes"][1:] != table.shape[1:] and indices.size > indices.shape[-1] * len(table):
+        return None  # Whole rows for all these ids would be more than the table.
     indices, column = replicate(jnp.asarray(indices)), axes.start_index_map.index(0)
     ids = _row_ids(indices, column, len(table), clamp=params["mode"] in (Mode.CLIP, Mode.PROMISE_IN_BOUNDS))
     local = _into_block(indices, column, in_range(ids, len(table)))
     options = {name: params[name] for name in ("mode", "fill_value")}
     return Noted(typed_like(lax.gather(note.read(ids), local, axes, params["slice_sizes"], **options), value))
+
+
+def _merged(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted | None:
+    """A stack of tables with its leading axes merged lies in the same memory."""
+    table, note = inputs[0]
+    is_stack = isinstance(note, Table) and note.stored and 0 < value.ndim < table.ndim
+    return pooling.stored_table(value) if is_stack else None
 
 
 def _dynamic_slice(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted | None:
@@ -202,6 +210,9 @@ def _scatter_add(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted 
                 ids = jnp.where(indices[..., other].reshape(-1) == 0, ids, -1)
         if updates.shape == indices.shape[:-1] + shape[1:] and tuple(axes.update_window_dims) == tuple(last):
             terms = pooling.as_terms(ids.reshape(indices.shape[:-1]), inputs[2])
+    elif len(ids) > len(value):  # Whole rows for all these ids would be more than the table.
+        dense = lax.scatter_add(jnp.zeros(value.shape, value.dtype), indices, updates, axes, mode=mode)
+        return Noted(value, note._replace(parts=(*note.parts, named_rows(dense, ids))))
     else:
         local = _into_block(indices, column, in_range(ids, len(value)))
         values = lax.scatter_add(jnp.zeros(shape, value.dtype), local, updates, axes, mode=mode)
@@ -229,7 +240,7 @@ def _add(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted | None:
     (x, a), (y, b) = inputs
     if not (isinstance(a, Sparse) and isinstance(b, Sparse)) or x.shape != y.shape or (a.carry and b.carry):
         return None
-    return Noted(value, Sparse(a.parts + b.parts, a.carry or b.carry, a.product or b.product))
+    return Noted(value, Sparse(a.parts + b.parts, a.carry or b.carry))
 
 
 def _device_sum(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted | None:
@@ -237,17 +248,6 @@ def _device_sum(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted |
     if parts is None or eqn.params.get("axis_index_groups") or any(isinstance(axis, int) for axis in axes):
         return None
     return Noted(value, Sparse(psum(parts, axes)))
-
-
-def _multiply(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted | None:
-    """A row gradient times a table, as in the gradient of a learned factor of that table."""
-    for gradient, table in (inputs, inputs[::-1]):
-        parts = parts_of(gradient)
-        if parts and isinstance(table.note, Table) and table.value.shape == gradient.value.shape:
-            read = table.note.read
-            products = tuple(part.with_values(part.values * read(part.ids)) for part in parts)
-            return Noted(value, Sparse(products, product=eqn))
-    return None
 
 
 def _reduce_sum(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted | None:
@@ -270,6 +270,6 @@ _RULES: dict[Any, Callable[[JaxprEqn, list[Noted], jax.Array], Noted | None]] = 
     lax.dynamic_update_slice_p: _dynamic_update_slice,
     lax.add_p: _add,
     primitives.add_jaxvals_p: _add,
-    lax.mul_p: _multiply,
+    lax.reshape_p: _merged,
     lax.reduce_sum_p: _reduce_sum,
 }

@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 
 import fnopt
+from tests.sparse.spellings import FEATURES, WIDTH, normalize, straight_through
 
 ID_TYPES = [np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32]
 MODES = ["clip", "fill", "promise_in_bounds"]
@@ -114,3 +115,64 @@ def random_program(seed, depth=2):
     odd = [-rows - 1, -rows, -1, 0, rows - 1, rows, rows + 1, np.iinfo(dtype).min, np.iinfo(dtype).max]
     batches = np.where(rng.random((8, 4)) < 0.4, rng.choice(odd, (8, 4)), rng.integers(rows, size=(8, 4)))
     return lambda params, ids: f(params["w"], params["s"], ids), params, batches.astype(dtype), only_lookups
+
+
+# Each maps a table and the parameters to a table of the same shape.
+ROW_WORK = [
+    lambda t, p: jnp.tanh(t),
+    lambda t, p: normalize(t + 0.1),
+    lambda t, p: jax.nn.softplus(t) * p["s"],
+    lambda t, p: straight_through(t, 1e-6 * p["s"][0]),
+    lambda t, p: jax.jit(lambda t: t @ p["W"] @ p["W"].T / 8)(t),
+    lambda t, p: jax.checkpoint(lambda: jax.nn.softmax(t) + p["B"])(),
+    lambda t, p: t * jnp.sin(p["b"])[:, None],
+    lambda t, p: jnp.concatenate([t[:, 3:], p["B"][:, ::3]], 1),
+    lambda t, p: t.reshape(len(t), 2, -1).swapaxes(1, 2).reshape(t.shape),
+    lambda t, p: jnp.concatenate([p["s"][None], t[:-1]]),
+    lambda t, p: jnp.pad(t[2:], ((1, 1), (0, 0)), constant_values=0.5),
+    lambda t, p: t.at[0].set(0),
+    lambda t, p: t - t[1],
+    lambda t, p: t + p["S"][1],
+    lambda t, p: jnp.where((jnp.arange(len(t)) % 3 > 0)[:, None], t, p["B"]),
+]
+
+READS = [
+    lambda t, p, ids, mode: t[ids],
+    lambda t, p, ids, mode: t.at[ids].get(mode=mode, fill_value=0.5),
+    lambda t, p, ids, mode: t[ids, ::2],
+    lambda t, p, ids, mode: t.at[ids, ids[::-1] % (WIDTH + 1)].get(mode=mode, fill_value=0.5),
+    lambda t, p, ids, mode: t[ids[0]] @ t[:2].T,
+    lambda t, p, ids, mode: jax.vmap(lambda i, x: (t * x)[i])(ids, p["W"].T[:4]),
+    lambda t, p, ids, mode: fnopt.bag(t, ids.reshape(2, 2), combine="mean"),
+    lambda t, p, ids, mode: (p["S"] * t).at[ids[::-1] % (FEATURES + 1), ids].get(mode=mode, fill_value=0.5),
+    lambda t, p, ids, mode: jax.vmap(lambda own, i: (own + t)[i])(p["S"], ids[:FEATURES]),
+    lambda t, p, ids, mode: lax.map(lambda x: (x[0] - t)[x[1]], (p["S"], ids[:FEATURES])),
+]
+
+SURROUNDINGS = [
+    lambda f, ids: f(ids),
+    lambda f, ids: jax.jit(f)(ids),
+    lambda f, ids: jax.checkpoint(f)(ids),
+    lambda f, ids: lax.cond(ids[0] % 2 == 0, f, lambda ids: f(ids[::-1]) / 2, ids),
+    lambda f, ids: lax.scan(lambda h, i: (jnp.sin(h) + f(i), None), 0.0, jnp.stack([ids, ids // 2]))[0],
+    lambda f, ids: jax.vmap(f)(jnp.stack([ids, ids // 3])).sum(),
+]
+
+
+def random_spelling(seed):
+    """A loss `f(params, ids)` of the parameters in `spellings.shapes`, which looks every table up."""
+    rng = np.random.default_rng(seed)
+    outside, inside, last = (_choose(rng, ROW_WORK) for _ in range(3))
+    read, mode, outer, inner = (_choose(rng, x) for x in (READS, MODES, SURROUNDINGS, SURROUNDINGS))
+
+    def loss(p, ids):
+        table = outside(p["E"], p)
+
+        def leaf(ids):
+            rows = read(last(inside(table, p), p), p, ids, mode).ravel()
+            return jnp.sin(rows + jnp.arange(len(rows))).mean()
+
+        plain = p["E"][ids[0]] + p["B"][ids[1]] + p["b"][ids[2]] + p["S"][ids[0] % FEATURES, ids[3]]
+        return outer(lambda ids: inner(leaf, ids), ids) + jnp.sin(plain).mean()
+
+    return loss

@@ -31,13 +31,12 @@ def test_every_path_is_listed_with_its_kind():
     [
         ("dot_general", lambda w, ids: w[ids] @ w.T),
         ("integer_pow", lambda w, ids: w**2),
-        ("tanh", lambda w, ids: jnp.tanh(w)[ids]),
+        ("cumsum", lambda w, ids: jnp.tanh(w).cumsum(0)[ids]),
         ("norm", lambda w, ids: jnp.linalg.norm(w)),
         ("norm", lambda w, ids: jnp.linalg.norm(w) * 2),  # JAX has this trace already, from another line.
-        ("slice", lambda w, ids: w[:2]),
+        ("slice", lambda w, ids: w[2:]),
         ("gather", lambda w, ids: w[:, ids]),
         ("reshape", lambda w, ids: w.reshape(-1, 6)[ids]),
-        ("the table is multiplied by a table before the lookup", lambda w, ids: (w * w)[ids]),
         ("dot_general", lambda w, ids: lax.map(lambda i: w @ w[i], ids)),
         ("reduce_sum", lambda w, ids: lax.cond(ids[0] > 0, lambda: w[ids].sum(), lambda: w.sum())),
     ],
@@ -46,3 +45,8 @@ def test_a_dense_gradient_is_traced_to_its_operation_and_line(operation, use):
     found = fnopt.explain(lambda w, ids: w[ids].sum() + use(w, ids).sum() + w[ids + 1].sum(), TABLE, IDS)[""]
     (text,), line = inspect.getsourcelines(use)
     assert (found.kind, found.detail) == ("dense", f"{operation} at test_explain.py:{line} (`{text.strip()}`)")
+
+
+def test_rows_that_grad_gives_only_on_request_are_marked():
+    found = fnopt.explain(lambda w, ids: jnp.tanh(w)[ids].sum(), TABLE, IDS)[""]
+    assert (found.kind, found.detail) == ("rows", "4 ids into 1,000,000,000 rows (in grad, only with sparse=)")

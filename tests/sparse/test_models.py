@@ -130,7 +130,7 @@ def test_under_exact_a_table_that_is_sometimes_used_whole_follows_optax():
         return score(w[ids] @ w.T) * 100 if tied else score(w[ids] * jax.lax.stop_gradient(w).mean(0) + w[ids])
 
     opt, dense = fnopt.exact(fnopt.sgd(0.05, momentum=0.9)), optax.sgd(0.05, momentum=0.9)
-    step = fnopt.train_step(loss, opt)
+    steps = {tied: fnopt.train_step(loss, opt, dense="*" if tied else None) for tied in (False, True)}
 
     @functools.partial(jax.jit, static_argnums=3)
     def dense_step(w, state, ids, tied):
@@ -142,6 +142,6 @@ def test_under_exact_a_table_that_is_sometimes_used_whole_follows_optax():
     assert ours[1].ledgers
     for tied in (False, False, False, True, False, False, True):
         ids = rng.integers(0, 6, 2)
-        (*ours, found), (*theirs, expected) = step(*ours, ids, tied), dense_step(*theirs, ids, tied)
+        (*ours, found), (*theirs, expected) = steps[tied](*ours, ids, tied), dense_step(*theirs, ids, tied)
         np.testing.assert_allclose(found, expected, rtol=1e-4)
     np.testing.assert_allclose(ours[0], theirs[0], atol=1e-4)  # A whole step leaves no row behind.
