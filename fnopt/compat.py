@@ -61,6 +61,18 @@ def pruned(program: Any) -> Any:
     return ClosedJaxpr(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0], constants)
 
 
+def is_counter_based(key_type: Any) -> bool:
+    """Whether `random_bits_at` agrees with `jax.random.bits` for keys of this type."""
+    return str(key_type.dtype) == "key<fry>" and jax.threefry_partitionable.value
+
+
+def random_bits_at(key: jax.Array, places: jax.Array) -> jax.Array:
+    """`jax.random.bits(key, shape, uint32).ravel()[places]` for any shape, without making the other entries."""
+    operands = jax.numpy.broadcast_arrays(*jax.random.key_data(key), np.uint32(0), places)
+    first, second = primitives.threefry2x32_p.bind(*operands)
+    return first ^ second
+
+
 def trace_of(value: Any) -> Any:
     """The trace that a tracer belongs to, or None for any other value."""
     return value._trace if isinstance(value, jax.core.Tracer) else None

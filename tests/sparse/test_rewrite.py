@@ -11,6 +11,7 @@ import pytest
 from jax import lax
 
 import fnopt
+from fnopt.params.static import hide, reveal
 from tests.sparse.programs import random_spelling
 from tests.sparse.spellings import FEATURES, SPELLINGS, WIDTH, normalize, shapes, straight_through
 
@@ -39,7 +40,9 @@ def as_loss(spelling):
 
 
 def temporary_bytes(loss, opt, params, ids=BATCHES[0], **options):
-    lowered = fnopt.train_step(loss, opt, **options).lower(params, jax.eval_shape(opt.init, params), ids)
+    lowered = fnopt.train_step(loss, opt, **options).lower(
+        params, jax.eval_shape(lambda p: opt.init(reveal(p)), hide(params)), ids
+    )
     return lowered.compile().memory_analysis().temp_size_in_bytes
 
 
@@ -178,6 +181,11 @@ def test_a_table_of_ids_is_read_by_rows_too():
     assert temporary_bytes(loss, fnopt.sgd(0.1), params) < LIMIT
     params = parameters(4096, ["E", "B"]) | {"category": np.arange(4096) * 7 % 100}
     assert moved_rows(loss, params, BATCHES[1])["B"] == [7, 14, 49, 84]
+
+
+def test_picking_one_of_many_scores_is_a_lookup():
+    loss, names = as_loss(lambda E, b, W, i: jax.vmap(lambda x, j: (E @ x + b)[j])(W.T[:4], i))
+    assert temporary_bytes(loss, fnopt.sgd(0.1), types(LARGE, names)) < LIMIT
 
 
 def test_second_derivatives_keep_custom_rules():

@@ -120,6 +120,7 @@ def traced_warnings(loss, params, **options):
         ("dot_general", lambda w, ids: jax.nn.logsumexp(normalize(w)[ids] @ w.T)),
         ("integer_pow", lambda w, ids: jnp.tanh(w)[ids] + (w**2).sum()),
         ("reduce_sum", lambda w, ids: (w - w.mean(0))[ids]),
+        ("dot_general", lambda w, ids: jax.nn.one_hot(ids, len(w)) @ w),
         ("cumsum", lambda w, ids: jnp.tanh(w).cumsum(0)[ids]),
     ],
 )

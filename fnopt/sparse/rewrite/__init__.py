@@ -11,6 +11,7 @@ import jax
 
 from fnopt import compat
 from fnopt.sparse.rewrite.emit import Emitter
+from fnopt.sparse.rewrite.graph import Node
 from fnopt.sparse.rewrite.plan import Plan, Role, Use
 
 __all__ = ["Rewritten", "Role", "Use", "lookups_first"]
@@ -20,7 +21,7 @@ class Rewritten(NamedTuple):
     """A closed jaxpr, the arrays to call it with, and how it uses each.
 
     Attributes:
-        has_empty_batch: It makes an empty array of floats, which is all that JAX leaves of a lookup of no ids.
+        has_empty_batch: It seems to look up an empty array of ids, in some table.
         has_custom_lookup: A `custom_vjp` looks rows up, and was left as it is.
     """
 
@@ -43,9 +44,14 @@ def lookups_first(
     if plan.lookups:
         inputs = [_merged(array, use.row_axes) for array, use in zip(inputs, plan.uses)]
         program = compat.pruned(jax.make_jaxpr(lambda arrays: Emitter(plan, arrays).run(plan.graph.body))(inputs))
-    results = (node.outputs[0] for node in plan.graph.nodes if node.name in ("broadcast_in_dim", "gather"))
-    is_empty = any(0 in value.shape and value.is_inexact for value in results)
+    is_empty = any(map(_is_empty_lookup, plan.graph.nodes))
     return Rewritten(program, inputs, plan.uses, is_empty, plan.demand.has_custom_lookup)
+
+
+def _is_empty_lookup(node: Node) -> bool:
+    """For a lookup of no ids, JAX may make an empty array without reading the table."""
+    is_lookup = node.name == "gather" or (node.name == "broadcast_in_dim" and not node.inputs[0].shape)
+    return is_lookup and 0 in node.outputs[0].shape and node.outputs[0].is_inexact
 
 
 def _merged(array: jax.Array, axes: int) -> jax.Array:

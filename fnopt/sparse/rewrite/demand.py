@@ -17,6 +17,7 @@ from fnopt.sparse.rewrite.variation import expression
 from fnopt.sparse.rewrite.windows import Window, window_of
 
 _MOST_SHIFTS = 8  # In a stencil such as `x[1:] + x[:-1]`, each one doubles the rows that are read.
+_RESIZING = ("broadcast_in_dim", "gather", "slice")
 _PASSIVE = ANNOTATIONS | {"call", "convert_element_type", "scanned", "transpose"}
 
 
@@ -44,6 +45,8 @@ class Request(NamedTuple):
     """Whether the gradient functions give rows for it even without `sparse=`."""
     picks_columns: bool = False
     """Whether it began on the last of several axes, as in picking the score of each example's label."""
+    is_score: bool = False
+    """Whether it also passed a product of which it picks one entry, which makes it a layer's output."""
     is_followed: bool = True
     """If not, it has met a value that is computed whole, and goes on only to tell what is looked up."""
     shifts: int = 0
@@ -143,7 +146,8 @@ class Demand:
 
     def _tell(self, source: Source, request: Request, lookup: Node) -> None:
         if source.main is not None and request.by_ids:
-            own = Request(source.axes, source.main, picks_columns=request.picks_columns, is_followed=False)
+            own = Request(source.axes, source.main, is_followed=False)
+            own = own._replace(picks_columns=request.picks_columns, is_score=request.is_score)
             self.requests[source.value].setdefault(own, lookup)
 
     def _pass_needs(self, node: Node) -> None:
@@ -159,11 +163,13 @@ class Demand:
         if not whole and not node.eqn.effects:
             return
         need = max((self.needs[value] for value in whole), default=Need.VALUE)
-        need = Need.VALUE if stops_gradient(node) or (node.name == "gather" and not whole[0].size) else need
+        need = Need.VALUE if stops_gradient(node) or (node.name in _RESIZING and not whole[0].size) else need
         if node.eqn.primitive is primitives.custom_vjp_call_p and (tables := self._custom_tables(node)):
             for value in node.inputs:
                 self.need(value, min(need, Need.CUSTOM) if value in tables else need, node)
             return
+        if node.name == "dot_general":
+            self._note_one_hot(node)
         cause = self._cause(node, whole)
         for value in _operands(node):
             self.need(value, need, cause)
@@ -194,6 +200,13 @@ class Demand:
         self.lookups[value] = Lookup(window, self._route(value, node, window_step(window, (), main), request, node))
         return True
 
+    def _note_one_hot(self, node: Node) -> None:
+        """`one_hot(ids) @ table` is a lookup to its author, who is to hear that it is dense."""
+        contracted = node.params["dimension_numbers"][0]
+        for rows, table, axes in zip(node.inputs, node.inputs[::-1], contracted[::-1]):
+            if len(axes) == 1 and rows.node and rows.node.params.get("name") == "_one_hot":
+                self._tell(Source(table, tuple(axes), axes[0]), Request((0,), 0), node)
+
     def _custom_tables(self, node: Node) -> list[Value]:
         """The operands that a `custom_vjp` seems to look up. Its rule may not be linear, so it stays as it is."""
         lengths = set(_indexed_lengths(compat.callee(node.eqn)))
@@ -209,13 +222,12 @@ def _need_of(request: Request) -> Need:
 
 
 def _onward(node: Node, source: Source, request: Request) -> Request:
-    """One score for each example, picked from a layer's output, does not make a table of the layer."""
-    is_pick = request.picks_columns and node.name == "dot_general" and len(request.axes) > 1
+    is_score = request.picks_columns and node.name == "dot_general" and len(request.axes) > 1
     return request._replace(
         axes=source.axes,
         main=source.main or 0,
         gradient=request.gradient and source.value.perturbed and not stops_gradient(node),
-        by_ids=request.by_ids and not is_pick,
+        is_score=request.is_score or is_score,
     )
 
 

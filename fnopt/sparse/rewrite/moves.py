@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from fnopt import compat
 from fnopt.sparse.rewrite.graph import Node, Value
 from fnopt.sparse.rewrite.index import Index, both, others, select
 from fnopt.sparse.rewrite.step import Located, Source, Step, enumerating
@@ -126,6 +127,21 @@ def _iota(value: Value, node: Node, axes: Axes, main: int) -> Step | None:
     return Step([], locate)
 
 
+def _random_bits(value: Value, node: Node, axes: Axes, main: int) -> Step | None:
+    """Dropout on a table. JAX's default generator makes each entry from its position alone."""
+    key, shape = node.inputs[0], value.shape
+    if key.shape or node.params["bit_width"] != 32 or value.size >= 2**32 or not compat.is_counter_based(key.aval):
+        return None
+
+    def locate(index: Index, key: jax.Array) -> Located:
+        place = jnp.zeros(index.batch, np.uint32)
+        for axis, length in enumerate(shape):
+            place = place * np.uint32(length) + jnp.asarray(index.ids[axis], np.uint32)
+        return [], lambda _: compat.random_bits_at(key, place)
+
+    return enumerating(Step([], locate, [key]), {axis: shape[axis] for axis in others(len(shape), axes)})
+
+
 def _groups(before: Axes, after: Axes) -> list[tuple[list[int], list[int]]]:
     """The smallest groups of axes that a reshape turns into each other. Axes of length 1 are in none."""
     old, new = ([axis for axis, length in enumerate(shape) if length > 1] for shape in (before, after))
@@ -220,6 +236,7 @@ MOVES: dict[str, Callable[[Value, Node, Axes, int], Step | None]] = {
     "concatenate": _concatenate,
     "iota": _iota,
     "pad": _pad,
+    "random_bits": _random_bits,
     "reshape": _reshape,
     "rev": _renumbering,
     "stack": _stack,

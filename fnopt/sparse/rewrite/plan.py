@@ -11,6 +11,7 @@ from fnopt.sparse.rewrite.demand import Demand, Lookup, Need, Request
 from fnopt.sparse.rewrite.graph import Graph, Node, Value
 
 _SMALLEST_CONSTANT = 2**12  # Entries of a frozen or captured table that is worth reading by rows.
+_FEWEST_SCORES = 2**12  # With fewer outputs, a layer of which each example picks one is a layer and not a table.
 
 
 class Role(NamedTuple):
@@ -80,7 +81,7 @@ class Plan:
                 self.opened.update(value.node.enclosing(), self.inlined)
                 reached.update(end for end, request in ends if request.gradient)
         for position, value in enumerate(self.graph.inputs):
-            if value in reached and value not in self.tables:
+            if value in reached and value not in self.tables and self.demand.needs[value] < Need.GRADIENT:
                 self.uses[position] = dataclasses.replace(self.uses[position], stays_dense=True)
 
     def _use(self, value: Value, role: Role) -> Use:
@@ -89,9 +90,10 @@ class Plan:
         for request, lookup in requests.items():
             if request.gradient and not _row_axes(shape, request):
                 demand.need(value, Need.GRADIENT, lookup)
-        by_ids = [own for own in requests if own.by_ids and not (own.picks_columns and len(shape) == 1)]
-        depth = max((_row_axes(shape, request) for request in by_ids), default=0)
         need, cause = demand.needs[value], demand.causes.get(value)
+        may_score = need < Need.GRADIENT and max(shape, default=0) >= _FEWEST_SCORES
+        by_ids = [own for own in requests if own.by_ids and (may_score or not _is_score(shape, own))]
+        depth = max((_row_axes(shape, request) for request in by_ids), default=0)
         if not depth:  # Constant rows and slices alone leave a parameter dense.
             cause = cause or next((lookup for own, lookup in requests.items() if own.gradient), None)
         is_table = depth > 0 and need < Need.GRADIENT
@@ -101,7 +103,7 @@ class Plan:
             may_stack = role.any_form and role.may_stack and need < Need.CUSTOM and _can_merge(value, depth)
             self.tables[value] = depth if may_stack else 1
         return Use(
-            rows=math.prod(shape[:depth]) if depth else 0,
+            rows=math.prod(shape[:depth]) if depth else max((shape[own.main] for own in by_ids), default=0),
             row_axes=self.tables.get(value, 1),
             is_unused=need < Need.CUSTOM and not any(request.gradient for request in requests),
             needs_naming=needs_naming,
@@ -133,6 +135,11 @@ class Plan:
             return False
         is_table = any(own.by_ids for own in self.demand.requests[value])
         return is_table and value.shape[request.main] >= 2 * lookup.window.num_ids
+
+
+def _is_score(shape: tuple[int, ...], request: Request) -> bool:
+    """Whether a lookup reached a layer's weights or bias from its output, as that of each example's label does."""
+    return request.is_score or (request.picks_columns and len(shape) == 1)
 
 
 def _row_axes(shape: tuple[int, ...], request: Request) -> int:

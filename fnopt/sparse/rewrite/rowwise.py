@@ -4,7 +4,7 @@ A rule says, for one axis of a result, which axis of each operand runs along wit
 all rows share. It returns None if the primitive mixes the rows of that axis.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -84,6 +84,14 @@ def _pooled_axes(node: Node) -> list[int]:
     return [axis for axis, own in enumerate(zip(*(node.params[name] for name in names))) if own != (1, 1, 1, (0, 0))]
 
 
+def _gather(node: Node, axis: int) -> Along:
+    """Only the axes that `vmap` or `take_along_axis` pairs with those of the indices."""
+    axes = node.params["dimension_numbers"]
+    batch = others(len(node.outputs[0].shape), axes.offset_dims)
+    paired = zip(axes.operand_batching_dims, axes.start_indices_batching_dims)
+    return next((pair for pair in paired if batch[pair[1]] == axis), None)
+
+
 def _scatter(node: Node, axis: int) -> Along:
     axes, (operand, _, updates) = node.params["dimension_numbers"], node.inputs
     windows = others(len(operand.shape), (*axes.inserted_window_dims, *axes.operand_batching_dims))
@@ -112,6 +120,7 @@ ROW_WISE: dict[str, Rule] = {
     "dot_general": _dot,
     "dynamic_update_slice": _update_slice,
     "fft": _trailing(lambda node: len(node.params["fft_lengths"])),
+    "gather": _gather,
     "pad": _except(lambda node: [axis for axis, own in enumerate(node.params["padding_config"]) if any(own)]),
     "rev": _except(lambda node: node.params["dimensions"]),
     "stack": _stack,
@@ -119,6 +128,11 @@ ROW_WISE: dict[str, Rule] = {
     "top_k": _except(lambda node: [node.params.get("axis", -1) % len(node.inputs[0].shape)]),
     "transpose": lambda node, axis: [node.params["permutation"][axis]],
 }
+
+
+def _without(axes: Sequence[int], removed: Collection[int]) -> tuple[int, ...]:
+    """The numbers that the remaining axes have once some are removed."""
+    return tuple(axis - sum(other < axis for other in removed) for axis in axes if axis not in removed)
 
 
 def row_wise(value: Value, node: Node, axes: tuple[int, ...], main: int) -> Step | None:
@@ -131,9 +145,13 @@ def row_wise(value: Value, node: Node, axes: tuple[int, ...], main: int) -> Step
     changes: dict[str, Any] = {name: None for name in ("sharding", "out_sharding") if name in node.params}
     if node.name == "broadcast_in_dim":
         changes["shape"] = tuple(1 if axis in axes else length for axis, length in enumerate(value.shape))
+    if node.name == "dot_general":
+        changes["dimension_numbers"] = tuple(tuple(map(_without, x, maps)) for x in node.params["dimension_numbers"])
 
     def on_one_row(*rows: jax.Array) -> jax.Array:
         """The indexed axes come back with length 1, so that the node's parameters still fit."""
+        if node.name == "dot_general":  # With those axes XLA would transpose the rows' gradient.
+            return node.apply(*varying_alike(rows), **changes)[0]
         operands = varying_alike([lax.expand_dims(row, sorted(own)) for row, own in zip(rows, maps)])
         return lax.squeeze(node.apply(*operands, **changes)[value.position], axes)
 

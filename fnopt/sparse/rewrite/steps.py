@@ -39,6 +39,8 @@ def _step(value: Value, axes: tuple[int, ...], main: int) -> Step | None:
     if node.name == "call" or (node.name == "cond" and node.bodies and not node.eqn.effects):
         return _same([body.outputs[value.position] for body in node.bodies], axes, main)
     if window := window_of(value):
+        if _is_within_rows(window, main):
+            return row_wise(value, node, axes, main)
         row = _row_axis(window, main)
         return None if row is None else window_step(window, axes, row)
     step = row_wise(value, node, axes, main)
@@ -59,6 +61,14 @@ def _picking(step: Step, done: tuple[int, ...]) -> Step:
     return step._replace(locate=locate)
 
 
+def _is_within_rows(window: Window, main: int) -> bool:
+    """Whether a gather picks from each row of its operand, as `take_along_axis(table, order, 1)` does."""
+    for span in window.spans:
+        if span.is_mapped and isinstance(span.start, Variation) and main in [window.batch[i] for i in span.start.axes]:
+            return window.main is None or span.length > window.spans[window.main].length
+    return False
+
+
 def _row_axis(window: Window, main: int) -> int | None:
     """The operand's axis that a lookup on axis `main` of the window goes on with.
 
@@ -69,9 +79,10 @@ def _row_axis(window: Window, main: int) -> int | None:
         is_table = own is not None and window.num_ids >= max(window.spans[own].length, _FEWEST_REMAPPED)
         return own if is_table else None
     row = next(axis for axis, span in enumerate(window.spans) if span.out == main)
-    if own is None or own > row or (own == row and not window.batch):
-        return row
-    return row if own != row and window.spans[row].length > window.spans[own].length else None
+    if own is None or own == row:
+        return None if own == row and window.batch else row
+    is_longer = window.spans[row].length + (own > row) > window.spans[own].length
+    return row if is_longer or own == len(window.spans) - 1 else None
 
 
 def window_step(window: Window, axes: tuple[int, ...], row: int) -> Step:
