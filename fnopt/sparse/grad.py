@@ -16,8 +16,9 @@ def value_and_grad(
 ) -> Callable[..., tuple[Any, PyTree]]:
     """As `jax.value_and_grad` for the first argument, but a table's gradient is `Rows`.
 
-    A gradient is `Rows` when every use of the parameter is a lookup along axis 0. Any other use gives the
-    dense gradient; `explain` says which. Leaves that are not floating-point arrays get `None`.
+    A gradient is `Rows` when every use of the parameter is a lookup along axis 0. Name a path in `sparse`
+    for other forms, such as `normalize(table)[ids]`. Any other use gives the dense gradient, with a warning for
+    a large table. Leaves that are not floating-point arrays get `None`.
 
     Args:
         f: A function `f(params, *args)` that returns a scalar. It is traced at every call.
