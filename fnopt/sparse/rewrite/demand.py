@@ -160,7 +160,7 @@ class Demand:
                 self.need(node.inputs[0], Need.VALUE, node)
             return
         whole = [value for value in whole if not self._is_lookup(value, node)]
-        if not whole and not node.eqn.effects:
+        if not whole and (not node.eqn.effects or node.name == "scanned"):
             return
         need = max((self.needs[value] for value in whole), default=Need.VALUE)
         need = Need.VALUE if stops_gradient(node) or (node.name in _RESIZING and not whole[0].size) else need

@@ -51,7 +51,8 @@ def _stack(value: Value, node: Node, axes: Axes, main: int) -> Step | None:
 
     def locate(index: Index) -> Located:
         which, ids = index.ids[new], {own: index.ids[axis] for own, axis in kept.items()}
-        if isinstance(which, np.ndarray) and which.ravel().tolist() == list(range(len(node.inputs))) != [0]:
+        is_range = isinstance(which, np.ndarray) and which.ravel().tolist() == list(range(len(node.inputs)))
+        if is_range and which.size in which.shape:
             return _in_turn(index.at(ids), which)
         found = [which == i for i in range(len(node.inputs))]
         return [index.at(ids, where) for where in found], functools.partial(_joined, found)
@@ -215,9 +216,12 @@ def _update(value: Value, node: Node, axes: Axes, main: int) -> Step | None:
         for column, axis in enumerate(columns):
             starts[axis], fits = _within(corners[:, column], shape[axis] - sizes[axis] + 1)
             hits &= clips | fits
+        each = (1,) * index.rank + (count,)
+        hits = hits.reshape(each)
         for axis in axes:
-            hits = hits & _within(index.ids[axis][..., None] - starts[axis], sizes[axis])[1]
-        found, last = hits.any(-1), jnp.where(hits, jnp.arange(count, dtype=np.int32), 0).max(-1)
+            offsets = index.ids[axis][..., None] - starts[axis].reshape(each)
+            hits = hits & _within(offsets, sizes[axis])[1]
+        found, last = hits.any(-1), jnp.where(hits, jnp.arange(count, dtype=np.int32).reshape(each), 0).max(-1)
         ids = dict(zip(listed, jnp.unravel_index(last, [updates.shape[axis] for axis in listed])))
         for axis in windows.keys() & axes:
             ids[windows[axis]] = _within(index.ids[axis] - starts[axis][last], sizes[axis])[0]
