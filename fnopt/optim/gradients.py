@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fnopt.engine.indexing import along_rows, sum_by
+from fnopt.engine.indexing import along_rows, at, sum_by
 from fnopt.engine.mesh import mesh_of, replicate, take_rows
 from fnopt.engine.program import RowGradient, Terms
 from fnopt.optim import ledger as ledgers
@@ -17,7 +17,6 @@ from fnopt.params import paths
 from fnopt.params.paths import Arrays, PyTree
 from fnopt.params.warning import warn
 from fnopt.sparse.rows import Rows, terms_of
-from fnopt.sparse.stacked import unstacked
 
 _LARGE_STACK = 2**22  # Entries. A pass over fewer takes a few milliseconds.
 _COUPLED = "it takes all that follows the first axis as one row"
@@ -27,10 +26,14 @@ _EXACT = "`exact` can put off idle steps only for rows on the first axis"
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class DenseGradient:
-    """A gradient for every entry. `count` is how many rows `info` reports: all, if it was given as `Rows`."""
+    """A gradient for every entry. `count` is how many rows `info` reports: all, if it was given as `Rows`.
+
+    If `touched` flags the rows of some leading axes, lazy stages leave the others alone.
+    """
 
     values: jax.Array
     count: int = dataclasses.field(default=0, metadata={"static": True})
+    touched: jax.Array | None = None
 
 
 LeafGradient = DenseGradient | RowGradient
@@ -45,8 +48,6 @@ def leaf_gradient(leaf: Leaf, grad: jax.Array | Rows, param: jax.Array, state: S
             values if frozen is None else jnp.where(along_rows(jnp.asarray(frozen), values.ndim), 0, values)
         )
 
-    if len(grad.leading_shape) > 1:
-        grad = _for_stack(leaf, grad, param, state)
     num_rows, mesh = grad.num_rows, mesh_of((param, grad))
     each = num_rows // max(leaf.shape[0], 1)  # In a stack, the rows of one table.
 
@@ -60,7 +61,10 @@ def leaf_gradient(leaf: Leaf, grad: jax.Array | Rows, param: jax.Array, state: S
     terms = tuple(Terms(trained(ids), *jax.tree.map(upcast, arrays)) for ids, *arrays in terms_of(grad))
     rows = RowGradient(terms, None, num_rows)
     if leaf.couples_rows:
-        return DenseGradient(sum_by(rows.ids(), rows.values(), num_rows), num_rows)
+        return DenseGradient(sum_by(rows.ids(), rows.values(), num_rows).reshape(leaf.shape), leaf.shape[0])
+    if len(grad.leading_shape) > 1 and (axes := _whole_stack(leaf, grad, param, state)):
+        touched = at(jnp.zeros(num_rows, bool), rows.ids(), "set", True).reshape(*leaf.shape[:axes], -1).any(-1)
+        return DenseGradient(sum_by(rows.ids(), rows.values(), num_rows).reshape(leaf.shape), touched=touched)
     if not leaf.idles:
         return rows
     idle = (
@@ -69,8 +73,8 @@ def leaf_gradient(leaf: Leaf, grad: jax.Array | Rows, param: jax.Array, state: S
     return RowGradient(terms, trained(idle), num_rows)
 
 
-def _for_stack(leaf: Leaf, grad: Rows, param: jax.Array, state: State) -> Rows:
-    """The gradient of a stack of tables, by `(table, id)` if the leaf's stages and stored state allow that."""
+def _whole_stack(leaf: Leaf, grad: Rows, param: jax.Array, state: State) -> int:
+    """If a stack of tables must be stepped whole, how many leading axes make a row for its stages. Otherwise 0."""
     leading, stored = grad.leading_shape, take(leaf, {leaf.path: param}, state)[0]
     coupling = [use.label for use in leaf.uses if use.stage.span(len(leaf.shape)) != "element"]
     coupling += [label for label, own in stored.slots.items() if any(x.shape != leaf.shape for x in own.values())]
@@ -83,7 +87,7 @@ def _for_stack(leaf: Leaf, grad: Rows, param: jax.Array, state: State) -> Rows:
                 f"{(grad.num_rows, *leaf.shape[len(leading) :])} and reshape that in the loss; to accept the cost "
                 "without this warning, name the path in dense=."
             )
-    return unstacked(grad) if coupling or leaf.has_ledger else grad
+    return 1 if coupling else len(leading) if leaf.idles else 0
 
 
 def by_leaf(plan: Plan, grads: PyTree) -> Arrays:

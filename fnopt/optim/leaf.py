@@ -67,7 +67,7 @@ def _prepare(
 
 
 class _Rows(NamedTuple):
-    """Some rows with their gradient. For a whole array there are no `ids` and no `count`."""
+    """Some rows with their gradient. For a whole array there are no `ids`, and `count` may be None."""
 
     stored: Block
     ids: jax.Array | None
@@ -170,11 +170,13 @@ def step_leaf(
         return [rows.total(jnp.square(rows.grad))] if measured else []
 
     match grad:
-        case DenseGradient(values, count):  # Every row is written, so none falls behind and the clock stands still.
+        case DenseGradient(values, count, touched):  # No row falls behind, so the clock stands still.
             with backend.xla_because("its gradient is dense"):
                 stored, ledger = settle(leaf, stored, state, step, should_step)
-                rows = _Rows(stored, None, values, None)
+                rows = _Rows(stored, None, values, touched)
                 new, totals = step_rows(leaf, contexts, state._replace(ledger=None), step, rows), squares(rows)
+                if touched is not None:
+                    new, count = new if leaf.idles else choose(touched, new, stored), touched.sum()
                 if leaf.frozen_rows is not None:
                     new = choose(jnp.asarray(~leaf.frozen_rows), new, stored)
                 new, count = choose(should_step, (new, jnp.int32(count)), (stored, jnp.int32(0)))

@@ -62,10 +62,20 @@ def test_a_rule_with_a_slot_for_each_row_takes_a_table_of_the_stack_as_its_row()
 
 
 @pytest.mark.parametrize("opt", [fnopt.rowwise_adagrad(0.1), fnopt.exact(fnopt.adam(0.1))])
-def test_a_large_stack_that_is_stepped_whole_warns(opt):
-    stack = types(LARGE)["S"]
+def test_a_large_stack_that_is_stepped_whole_warns_and_costs_no_more_than_a_dense_one(opt):
+    stack, ids = types(LARGE)["S"], feature_batches()[0]
     with pytest.warns(UserWarning, match=r"stacked tables .* Store them with shape \(3000000, 8\)"):
-        fnopt.train_step(stacked_loss, opt).trace(stack, jax.eval_shape(opt.init, stack), feature_batches()[0])
+        found = temporary_bytes(stacked_loss, opt, stack, ids)
+    assert found < 1.05 * temporary_bytes(stacked_loss, opt, stack, ids, dense="*")
+
+
+def test_lazy_stages_of_a_stack_that_is_stepped_whole_leave_the_other_rows_alone():
+    stack, ids = parameters(20)["S"], np.array([[3, 25, 7]])
+    decay = fnopt.weight_decay(0.1)
+    by_feature, _ = trained(stacked_loss, fnopt.chain(fnopt.rowwise_adagrad(0.1), decay), stack, [ids])
+    by_id, _ = trained(stacked_loss, fnopt.chain(fnopt.exact(fnopt.adam(0.1)), decay), stack, [ids])
+    assert (by_feature != stack).all((1, 2)).tolist() == [True, False, True] and (by_feature[1] == stack[1]).all()
+    assert np.flatnonzero((by_id != stack).any(-1)).tolist() == [3, 47]
 
 
 def test_the_rows_of_a_stack_have_its_shape_and_add_to_other_rows():
