@@ -177,7 +177,7 @@ class Demand:
     def _cause(self, node: Node, whole: list[Value]) -> Node:
         """What a table is looked up through is not to blame, nor is a mere change of type or layout."""
         for value in whole:
-            is_looked_up = any(request.by_ids for request in self.requests.get(value, ()))
+            is_looked_up = any(own.by_ids and not own.picks_columns for own in self.requests.get(value, ()))
             if (is_looked_up or node.name in _PASSIVE) and (cause := self.causes.get(value)):
                 return cause
         return node
