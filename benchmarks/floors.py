@@ -32,7 +32,7 @@ PARTS = ("read", "loss", "group", "update")
 def kernel_times(run):
     """The median seconds that XLA's profiler gives each part of a step. `loss` is all of XLA's own kernels."""
     text = run.compiled.as_text()
-    kinds = {"read": "read", "sort": "group", "count": "group", "update": "update", "reduce": "update"}
+    kinds = {"read": "read", "sort": "group", "sum": "group", "update": "update", "reduce": "update"}
     parts = dict.fromkeys(re.findall(r"%(\S+) = \S+ fusion\(", text), "loss")
     parts |= {name: kinds[kind] for name, kind in re.findall(r'%(\S+) = .*_target="fnopt_([a-z]+)_', text)}
     options, durations = jax.profiler.ProfileOptions(), collections.defaultdict(list)

@@ -6,6 +6,7 @@ from fnopt.interop.to_optax import to_optax
 from fnopt.io import load, save
 from fnopt.optim.combinators import by_path, chain, exact, freeze, from_optax, skip_nonfinite
 from fnopt.optim.optimizer import Optimizer
+from fnopt.optim.report import report
 from fnopt.optim.state import State
 from fnopt.optim.train import train_step
 from fnopt.params.collection import Collection
@@ -72,6 +73,7 @@ __all__ = [
     "pmean",
     "presets",
     "psum",
+    "report",
     "rmsprop",
     "rowwise_adagrad",
     "rule",

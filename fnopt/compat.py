@@ -1,5 +1,6 @@
 """Everything that differs between versions of JAX, or that JAX calls experimental."""
 
+import math
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -8,8 +9,9 @@ import jax
 import jax.core
 import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, primitives
-from jax.interpreters import partial_eval
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, primitives
+from jax.extend.mlir.dialects import sdy
+from jax.interpreters import ad, batching, mlir, partial_eval
 
 # JAX does not export these primitives, so they are matched by name.
 SAME_VALUE = frozenset({"reshard", "mesh_cast", "layout_constraint", "pvary", "stop_gradient"})
@@ -95,6 +97,18 @@ def widens_bfloat16() -> bool:
     return jax.__version_info__ < (0, 11) and jax.default_backend() == "cpu"
 
 
+def devices_sharing(axis_context: Any) -> int | None:
+    """Among how many devices the code being lowered will be partitioned. Inside a whole `shard_map` that is one."""
+    if isinstance(axis_context, mlir.SPMDAxisContext):
+        return math.prod(size for name, size in axis_context.mesh.shape.items() if name not in axis_context.manual_axes)
+    return getattr(axis_context, "num_devices", None)
+
+
+def without_dead_code(program: Any) -> Jaxpr:
+    jaxpr = with_constants_as_arguments(program)[0]
+    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]
+
+
 def is_jaxpr(value: Any) -> bool:
     return hasattr(value, "eqns")
 
@@ -130,3 +144,24 @@ def bind(eqn: JaxprEqn, *operands: Any, **changes: Any) -> list[Any]:
     """Apply an equation's primitive to other operands, with `changes` to its parameters."""
     results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params({**eqn.params, **changes}))
     return list(results) if eqn.primitive.multiple_results else [results]
+
+
+def propagation_barrier(array: jax.Array) -> jax.Array:
+    """The same array, but the partitioner carries no sharding across. JAX does not offer this operation of Shardy's."""
+    return _barrier_p.bind(array)
+
+
+def _lower_barrier(context: mlir.LoweringRuleContext, array: Any) -> list[Any]:
+    module = context.module_context
+    is_partitioned = jax.config.jax_use_shardy_partitioner and devices_sharing(module.axis_context) != 1
+    if not is_partitioned or module.lowering_parameters.for_export:
+        return [array]
+    return [sdy.PropagationBarrierOp(array, mlir.i32_attr(int(sdy.PropagationDirection.NONE))).result]
+
+
+_barrier_p = Primitive("fnopt_propagation_barrier")
+_barrier_p.def_impl(lambda array: array)
+_barrier_p.def_abstract_eval(lambda array: array)
+ad.deflinear2(_barrier_p, lambda cotangent, _: [propagation_barrier(cotangent)])
+batching.defvectorized(_barrier_p)
+mlir.register_lowering(_barrier_p, _lower_barrier)

@@ -8,22 +8,21 @@ import contextlib
 import functools
 import importlib
 import os
-import warnings
 from collections.abc import Sequence
 from types import ModuleType
 from typing import Any, Literal
 
 import jax
 import jax.core
-import jax.numpy as jnp
-import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
 from fnopt import compat
 from fnopt.engine import xla
-from fnopt.engine.mesh import mesh_of
-from fnopt.engine.program import RowGradient, RowProgram, TracedProgram, UnsupportedError
+from fnopt.engine.exchange import Exchange
+from fnopt.engine.mesh import ShardAxes, is_outermost, mesh_of, replicate
+from fnopt.engine.program import RowGradient, RowProgram, TracedProgram, UnsupportedError, row_types
+from fnopt.params.warning import warn
 
 Operation = Literal["read", "reduce", "update", "update_linear"]
 
@@ -32,23 +31,26 @@ XLA_SCOPE = "xla because "
 
 
 def read_rows(
-    program: RowProgram, tables: Sequence[jax.Array], ids: jax.Array, weights: jax.Array | None = None
+    program: RowProgram,
+    tables: Sequence[jax.Array],
+    ids: jax.Array,
+    weights: jax.Array | None = None,
+    shard_axes: ShardAxes = None,
 ) -> jax.Array:
     """See `xla.read`."""
-    return _apply("read", program, _one_row(tables), (list(tables), ids, weights))[0]
+    return _anywhere(shard_axes, "read", program, list(tables), ids, weights)[0]
 
 
 def reduce_rows(program: RowProgram, tables: Sequence[jax.Array], grad: RowGradient) -> list[jax.Array]:
     """See `xla.reduce`."""
-    return _apply("reduce", program, _one_row(tables, grad), (list(tables), grad))
+    return _anywhere(grad.shard_axes, "reduce", program, list(tables), grad)
 
 
 def update_rows(
     program: RowProgram, tables: Sequence[jax.Array], grad: RowGradient, should_step: jax.Array | None, linear: bool
 ) -> list[jax.Array]:
     """See `xla.update`, and `xla.update_linear` for what `linear` promises."""
-    operation = "update_linear" if linear else "update"
-    return _apply(operation, program, _one_row(tables, grad), (list(tables), grad, should_step))
+    return _anywhere(grad.shard_axes, "update_linear" if linear else "update", program, list(tables), grad, should_step)
 
 
 def xla_because(reason: str) -> contextlib.AbstractContextManager[None]:
@@ -56,26 +58,49 @@ def xla_because(reason: str) -> contextlib.AbstractContextManager[None]:
     return jax.named_scope(XLA_SCOPE + reason)
 
 
-def _one_row(tables: Sequence[jax.Array], grad: RowGradient | None = None) -> list[jax.ShapeDtypeStruct]:
-    leading = 1 if grad is None else grad.leading_axes(tables)
-    types = [jax.ShapeDtypeStruct((1, *table.shape[leading:]), table.dtype) for table in tables]
-    integer = jax.ShapeDtypeStruct((1,), jnp.int32)
-    return types if grad is None else [*types, integer, jax.ShapeDtypeStruct((1, *grad.row_shape), grad.dtype), integer]
-
-
-def _apply(
-    operation: Operation, program: RowProgram, row: list[jax.ShapeDtypeStruct], operands: Any
+def _anywhere(
+    shard_axes: ShardAxes, operation: Operation, program: RowProgram, tables: Any, batch: Any, *rest: Any
 ) -> list[jax.Array]:
-    if mesh_of(operands) or not jax.sharding.get_abstract_mesh().empty:
-        reason = "it lies on a mesh"
-    else:
+    """`batch` is the ids or the gradient. On a mesh the devices exchange rows, if it is known where those lie."""
+    mesh = mesh_of((tables, batch)) or jax.sharding.get_abstract_mesh()
+    if len(mesh.manual_axes) == len(mesh.axis_names):
+        return _on_one_device(operation, program, tables, batch, *rest)
+
+    def partitioned() -> list[jax.Array]:
+        with xla_because("its sharding is not by rows, or is not known while tracing"):
+            whole = batch if operation == "read" else jax.tree.map(functools.partial(replicate, mesh=mesh), batch)
+            return getattr(xla, operation)(program, tables, whole, *rest)
+
+    if shard_axes is None or not all(array.size for array in jax.tree.leaves(batch)):
+        return partitioned()
+    exchanged = getattr(Exchange(mesh, shard_axes, _on_one_device), operation)(program, tables, batch, *rest)
+    return exchanged if is_outermost() else differentiated_as(exchanged, partitioned())  # Rounds have no transpose.
+
+
+@jax.custom_jvp
+def differentiated_as(value: Any, model: Any) -> Any:
+    """`value` with the derivative of its equal, `model`, which is otherwise never computed."""
+    return value
+
+
+differentiated_as.defjvp(lambda primals, tangents: (differentiated_as(*primals), tangents[1]))
+
+
+def _on_one_device(operation: Operation, program: RowProgram, tables: Any, batch: Any, *rest: Any) -> list[jax.Array]:
+    reason = "it differs between the devices of a shard_map"
+    if not _varies((tables, batch, rest)):
+        row = row_types(tables, None if operation == "read" else batch)
         jaxpr, constants = compat.with_constants_as_arguments(jax.make_jaxpr(program)(*row))
-        if not jaxpr.effects:
-            leaves, structure = jax.tree.flatten((list(constants), *operands))
+        if not (jaxpr.effects or _varies(constants)):
+            leaves, structure = jax.tree.flatten((list(constants), tables, batch, *rest))
             return rows_p.bind(*leaves, operation=operation, jaxpr=jaxpr, structure=structure)
-        reason = "its rule has side effects"
+        reason = "its rule has side effects" if jaxpr.effects else reason
     with xla_because(reason):
-        return getattr(xla, operation)(program, *operands)
+        return getattr(xla, operation)(program, tables, batch, *rest)
+
+
+def _varies(tree: Any) -> bool:
+    return any(jax.typeof(leaf).manual_axis_type.varying for leaf in jax.tree.leaves(tree))
 
 
 def _run_on(
@@ -121,10 +146,9 @@ def _load_native() -> ModuleType | str:
         native.self_check()
     except Exception as error:
         reason = f"the native backend cannot start ({type(error).__name__}: {error})"
-        warnings.warn(
+        warn(
             f"fnopt uses XLA for steps on the CPU, which is several times slower, because {reason}. Check that "
             "llvmlite is installed, or set FNOPT_BACKEND=xla to accept this without a warning.",
-            stacklevel=2,
         )
         return reason
     return native
@@ -142,7 +166,8 @@ def _native(platforms: Sequence[str], devices: int | None, exported: bool) -> Mo
         "FNOPT_BACKEND=xla is set": is_turned_off(),
         f"it runs on {' or '.join(platforms)}": tuple(platforms) != ("cpu",),
         "it is exported": exported,
-        "the step runs on several devices": devices != 1,  # A kernel would be sent all of a sharded table.
+        "the step runs on several devices, and its sharding is not known while tracing": devices
+        != 1,  # A kernel would be sent all of a sharded table.
     }
     found = next((reason for reason, applies in obstacles.items() if applies), None) or _load_native()
     if isinstance(found, str):
@@ -152,7 +177,7 @@ def _native(platforms: Sequence[str], devices: int | None, exported: bool) -> Mo
 
 def _lower(context: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
     module = context.module_context
-    devices = getattr(module.axis_context, "num_devices", None)
+    devices = compat.devices_sharing(module.axis_context)
     with contextlib.suppress(UnsupportedError):  # It is raised while tracing, before anything is emitted.
         native = _native(module.platforms, devices, module.lowering_parameters.for_export)
         return mlir.lower_fun(functools.partial(_run_on, native))(context, *operands, **params)
@@ -162,9 +187,11 @@ def _lower(context: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> 
 def obstacle(eqn: JaxprEqn, platform: str, devices: int) -> str | None:
     """Why an operation gets the XLA backend when it is compiled for these devices, if it does."""
     types: list[Any] = [var.aval for var in eqn.invars]
+    devices = 1 if any(x.sharding.mesh.manual_axes for x in types) else devices
     try:
         run = functools.partial(_run_on, _native([platform], devices, exported=False), **eqn.params)
-        jax.eval_shape(run, *(jax.ShapeDtypeStruct(x.shape, np.dtype(x.dtype)) for x in types))
+        with eqn.ctx.manager:
+            jax.eval_shape(run, *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in types))
     except UnsupportedError as error:
         return str(error)
     return None

@@ -1,32 +1,31 @@
-"""Finding the distinct ids of a batch by sorting, in plain JAX."""
+"""Finding the distinct ids of a batch in few kernels: a sort, and a search that XLA fuses into its use."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from fnopt.engine.indexing import at, in_range
+from fnopt.engine.indexing import in_range, take_entries
+
+
+@jax.jit
+def search(ordered: jax.Array, keys: jax.Array) -> jax.Array:
+    """For each key, how many of the `ordered` ones are smaller. `jnp.searchsorted` takes longer to trace, or loops."""
+    place, size = lax.full_like(keys, 0, np.int32), len(ordered)
+    while size > 1:
+        middle = lax.add(place, np.int32(size // 2))
+        place, size = lax.select(lax.lt(take_entries(ordered, middle), keys), middle, place), size - size // 2
+    return place + (take_entries(ordered, place) < keys) if size else place
+
+
+def starts_a_run(ordered: jax.Array) -> jax.Array:
+    before = lax.iota(np.int32, len(ordered)) - 1
+    return (before < 0) | (ordered != take_entries(ordered, before)) if len(ordered) else before < 0
 
 
 def distinct(ids: jax.Array, num_rows: int) -> tuple[jax.Array, jax.Array]:
-    """The distinct ids in increasing order, then filler; and each id's place among them, which filler lacks."""
-    size = len(ids)
+    """The distinct ids in increasing order, then `num_rows` as filler; and each id's place there, or -1 for filler."""
     ids = jnp.where(in_range(ids, num_rows), ids, num_rows)
-    ordered, source = lax.sort_key_val(ids, jnp.arange(size, dtype=jnp.int32))
-    first = (ordered != jnp.roll(ordered, 1)) | (jnp.arange(size, dtype=jnp.int32) == 0)
-    rank = jnp.where(ordered < num_rows, _running_count(first) - 1, size)
-    return at(jnp.full_like(ids, num_rows), rank, "set", ordered), at(
-        jnp.zeros_like(ids), source, "set", rank, unique=True
-    )
-
-
-def _running_count(flags: jax.Array) -> jax.Array:
-    """`cumsum`, which some versions of JAX export for accelerators as a loop over the elements."""
-    return lax.platform_dependent(flags.astype(jnp.int32), cpu=lax.cumsum, default=_by_doubling)
-
-
-def _by_doubling(counts: jax.Array) -> jax.Array:
-    """`cumsum` in shifts of 1, 2, 4 and so on. `associative_scan` would add a tenth of a second of tracing."""
-    for level in range(max(len(counts) - 1, 0).bit_length()):
-        counts = lax.add(counts, lax.pad(counts, np.int32(0), [(2**level, -(2**level), 0)]))
-    return counts
+    ordered = lax.sort(ids, is_stable=False)
+    found = lax.sort(jnp.where(starts_a_run(ordered), ordered, num_rows), is_stable=False)
+    return found, jnp.where(ids < num_rows, search(found, ids), -1)

@@ -4,10 +4,11 @@ A row program is a pure function on a block of rows that treats each row on its 
 a leaf, and knows nothing of how rows are found, merged or written. There are two kinds:
 
     to read:  program(*stored) -> [row]
-    to step:  program(*stored, ids, grad, count) -> [*new_stored, *totals]
+    to step:  program(*stored, ids, grad, touched) -> [*new_stored, *totals]
 
-`stored` has the rows of a table and of its slots. `grad` is the sum over the `count` times that the batch named the
-row. Each total is a number for each row, which the backend adds up. A reduction returns only totals.
+`stored` has the rows of a table and of its slots. `grad` is the sum over all the times that the batch named the row,
+and `touched` is false if it never did. Each total is a number for each row, which the backend adds up. A reduction
+returns only totals.
 """
 
 import dataclasses
@@ -22,6 +23,7 @@ import numpy as np
 from jax.extend.core import Jaxpr
 
 from fnopt.engine.indexing import along_rows
+from fnopt.engine.mesh import ShardAxes
 
 RowProgram = Callable[..., Sequence[jax.Array]]
 
@@ -64,12 +66,13 @@ class Terms(NamedTuple):
 class RowGradient:
     """The sum of some terms, in at least float32. Ids may repeat, and those out of range are filler.
 
-    `idle` names further rows to step, each at most once, with no gradient and a count of 0.
+    `idle` names further rows to step, each at most once, with no gradient.
     """
 
     terms: tuple[Terms, ...]
     idle: jax.Array | None
     num_rows: int = dataclasses.field(metadata={"static": True})
+    shard_axes: ShardAxes = dataclasses.field(default=None, metadata={"static": True})
 
     @property
     def row_shape(self) -> tuple[int, ...]:
@@ -100,3 +103,11 @@ class RowGradient:
 
     def all_ids(self) -> jax.Array:
         return self.ids() if self.idle is None else jnp.concatenate([self.ids(), self.idle])
+
+
+def row_types(tables: Sequence[jax.Array], grad: RowGradient | None = None) -> list[jax.ShapeDtypeStruct]:
+    """A program's arguments for one row."""
+    leading = 1 if grad is None else grad.leading_axes(tables)
+    types = [((1, *table.shape[leading:]), table.dtype) for table in tables]
+    types += [] if grad is None else [((1,), np.int32), ((1, *grad.row_shape), grad.dtype), ((1,), bool)]
+    return [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in types]

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from fnopt.engine.distinct import distinct
+from fnopt.engine.distinct import search, starts_a_run
 from fnopt.engine.fence import fenced
 from fnopt.engine.indexing import along_rows, at, in_range, sum_by
 from fnopt.engine.mesh import take_rows
@@ -55,7 +56,7 @@ def update_linear(
     ids = ids if should_step is None else jnp.where(should_step, ids, -1)
     active = in_range(ids, grad.num_rows)
     values = jnp.where(along_rows(active, values.ndim), values, 0)
-    steps, *totals = program(jnp.zeros_like(values), ids, values, jnp.ones_like(ids))
+    steps, *totals = program(jnp.zeros_like(values), ids, values, active)
     return _shaped_like(tables, [at(_merged(tables, grad)[0], ids, "add", steps), *_totals(totals, active)])
 
 
@@ -74,16 +75,19 @@ def _is_small(grad: RowGradient) -> bool:
 
 def _run(program: RowProgram, tables: Tables, grad: RowGradient) -> tuple[jax.Array, jax.Array, Sequence[jax.Array]]:
     """Run the program on a block that holds each row once: its ids, which of them are meant, and the results."""
-    values = grad.values()
+    ids, values = grad.all_ids(), grad.values()
+    is_idle = jnp.arange(len(ids), dtype=jnp.int32) >= len(values)
     if _is_small(grad):
-        ids, places, rows = jnp.arange(grad.num_rows, dtype=jnp.int32), grad.all_ids(), tables
-    else:
-        ids, places = distinct(grad.all_ids(), grad.num_rows)
-        rows = [take_rows(table, ids) for table in tables]
-    named = places[: len(values)]
-    count = sum_by(named, jnp.ones_like(named), len(ids))
-    active = count > 0 if grad.idle is None else at(count > 0, places[len(values) :], "set", True)
-    return ids, active, program(*rows, ids, sum_by(named, values, len(ids)), count)
+        named = at(jnp.zeros(grad.num_rows, jnp.int32), ids, "max", 2 - is_idle.astype(jnp.int32))
+        ids, places, active, touched = jnp.arange(grad.num_rows, dtype=jnp.int32), ids, named > 0, named > 1
+    else:  # A row takes the place of the first of its run. The lowest bit sorts an idle id after the batch's own.
+        keys = jnp.where(in_range(ids, grad.num_rows), ids, grad.num_rows).astype(jnp.uint32) << 1
+        ordered = lax.sort(keys | is_idle.astype(jnp.uint32), is_stable=False)
+        places = jnp.where(in_range(ids, grad.num_rows), search(ordered, keys), -1)
+        ids, touched = (ordered >> 1).astype(jnp.int32), ordered & 1 == 0
+        active = starts_a_run(ids) & (ids < grad.num_rows)
+        tables = [take_rows(table, ids) for table in tables]
+    return ids, active, program(*tables, ids, sum_by(places[: len(values)], values, len(ids)), touched)
 
 
 def _totals(results: Sequence[jax.Array], active: jax.Array) -> list[jax.Array]:

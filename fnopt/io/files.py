@@ -9,7 +9,6 @@ import stat
 import sys
 import time
 import traceback
-import warnings
 import weakref
 from collections.abc import Iterator, MutableSet
 from pathlib import Path
@@ -18,6 +17,7 @@ from typing import BinaryIO
 import jax
 
 from fnopt.io.contents import FormatError
+from fnopt.params import warning
 
 FilePath = str | os.PathLike[str]
 Data = bytes | mmap.mmap
@@ -39,10 +39,7 @@ def naming(verb: str, path: FilePath) -> Iterator[None]:
 
 def warn(verb: str, path: FilePath, message: str) -> None:
     """Warn about a file, at the line that called fnopt."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("fnopt."):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(f"{verb} {os.fspath(path)}: {message}.", stacklevel=level)
+    warning.warn(f"{verb} {os.fspath(path)}: {message}.")
 
 
 def map_file(path: FilePath) -> Data:

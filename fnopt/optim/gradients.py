@@ -6,9 +6,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import AbstractMesh
 
 from fnopt.engine.indexing import along_rows, at, sum_by
-from fnopt.engine.mesh import mesh_of, replicate, take_rows
+from fnopt.engine.mesh import mesh_of, replicate, shard_axes, take_rows
 from fnopt.engine.program import RowGradient, Terms
 from fnopt.optim import ledger as ledgers
 from fnopt.optim.plan import Leaf, Plan
@@ -52,25 +53,33 @@ def leaf_gradient(leaf: Leaf, grad: jax.Array | Rows, param: jax.Array, state: S
     each = num_rows // max(leaf.shape[0], 1)  # In a stack, the rows of one table.
 
     def trained(ids: jax.Array) -> jax.Array:
-        ids = replicate(ids, mesh)
         return ids if frozen is None else jnp.where(take_rows(jnp.asarray(frozen), ids // each), -1, ids)
 
     def upcast(array: jax.Array) -> jax.Array:
-        return replicate(array.astype(dtype), mesh)
+        return array.astype(dtype)
 
     terms = tuple(Terms(trained(ids), *jax.tree.map(upcast, arrays)) for ids, *arrays in terms_of(grad))
-    rows = RowGradient(terms, None, num_rows)
+    rows = RowGradient(terms, None, num_rows, shard_axes(param))
     if leaf.couples_rows:
-        return DenseGradient(sum_by(rows.ids(), rows.values(), num_rows).reshape(leaf.shape), leaf.shape[0])
+        return _summed(leaf, rows, mesh, 0)
     if len(grad.leading_shape) > 1 and (axes := _whole_stack(leaf, grad, param, state)):
-        touched = at(jnp.zeros(num_rows, bool), rows.ids(), "set", True).reshape(*leaf.shape[:axes], -1).any(-1)
-        return DenseGradient(sum_by(rows.ids(), rows.values(), num_rows).reshape(leaf.shape), touched=touched)
+        return _summed(leaf, rows, mesh, axes)
     if not leaf.idles:
         return rows
     idle = (
         ledgers.due_rows(leaf, state.ledgers[leaf.path]) if leaf.has_ledger else jnp.arange(num_rows, dtype=jnp.int32)
     )
-    return RowGradient(terms, trained(idle), num_rows)
+    return dataclasses.replace(rows, idle=trained(idle))
+
+
+def _summed(leaf: Leaf, rows: RowGradient, mesh: AbstractMesh | None, lazy_axes: int) -> DenseGradient:
+    """Rows as an array. With `lazy_axes`, it marks which indices of that many leading axes they touch."""
+    rows = jax.tree.map(lambda array: replicate(array, mesh), rows)
+    values = sum_by(rows.ids(), rows.values(), rows.num_rows).reshape(leaf.shape)
+    if not lazy_axes:
+        return DenseGradient(values, leaf.shape[0])
+    touched = at(jnp.zeros(rows.num_rows, bool), rows.ids(), "set", True)
+    return DenseGradient(values, touched=touched.reshape(*leaf.shape[:lazy_axes], -1).any(-1))
 
 
 def _whole_stack(leaf: Leaf, grad: Rows, param: jax.Array, state: State) -> int:

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from fnopt.engine import backend
-from fnopt.engine.indexing import along_rows
+from fnopt.engine.indexing import along_rows, in_range
+from fnopt.engine.mesh import ShardAxes
 from fnopt.engine.program import RowGradient
 from fnopt.optim import ledger as ledgers
 from fnopt.optim.gradients import DenseGradient, LeafGradient
@@ -67,12 +68,12 @@ def _prepare(
 
 
 class _Rows(NamedTuple):
-    """Some rows with their gradient. For a whole array there are no `ids`, and `count` may be None."""
+    """Some rows with their gradient. For a whole array there are no `ids`, and `touched` may be None."""
 
     stored: Block
     ids: jax.Array | None
     grad: jax.Array
-    count: jax.Array | None
+    touched: jax.Array | None
 
     def total(self, array: jax.Array) -> jax.Array:
         """Sum over each row, for the backend to add up. A whole array is summed at once."""
@@ -82,7 +83,7 @@ class _Rows(NamedTuple):
 def step_rows(leaf: Leaf, contexts: Contexts, state: LeafState, step: jax.Array, rows: _Rows) -> Block:
     """The stored rows after one step. Lazy stages leave alone those that the batch did not name."""
     param, slots, stamp = catch_up(leaf, upcast(rows.stored), state)
-    grad, touched = rows.grad, rows.count > 0 if leaf.idles and rows.count is not None else None
+    grad, touched = rows.grad, rows.touched if leaf.idles else None
     for label, stage, exact in leaf.uses:
         new_param, new_grad, new_slots = stage.apply(param, grad, slots[label], contexts[label])
         if not exact:
@@ -183,12 +184,14 @@ def step_leaf(
         case RowGradient():
 
             def program(rows: _Rows) -> tuple[Any, ...]:
-                named = rows.count if leaf.is_linear else jnp.minimum(rows.count, 1)
-                return step_rows(leaf, contexts, state, step, rows), named, squares(rows)
+                return step_rows(leaf, contexts, state, step, rows), jnp.int32(rows.touched), squares(rows)
 
             tables, structure = jax.tree.flatten(stored)
             results = backend.update_rows(_as_program(program, stored), tables, grad, should_step, leaf.is_linear)
             new, (count, *totals) = structure.unflatten(results[: len(tables)]), results[len(tables) :]
+            if leaf.is_linear:  # Not every backend merges its ids, so each one counts.
+                count = sum(in_range(term.ids, grad.num_rows).sum(dtype=jnp.int32) for term in grad.terms)
+                count = choose(should_step, jnp.asarray(count), jnp.int32(0))
             ledger = state.ledger and choose(should_step, ledgers.advance(leaf, state.ledger, contexts), state.ledger)
     state = state._replace(scalars=choose(should_step, scalars, state.scalars), ledger=ledger)
     return Stepped(new, state, count, totals[0] if measured else None)
@@ -214,17 +217,17 @@ def _current(leaf: Leaf, stored: Block, state: LeafState) -> jax.Array:
 
 
 def current_rows(
-    leaf: Leaf, widen: bool, stored: Block, state: LeafState, ids: jax.Array, weights: jax.Array | None
+    leaf: Leaf, axes: ShardAxes, widen: bool, share: tuple[Block, LeafState], ids: jax.Array, weights: jax.Array | None
 ) -> jax.Array:
     """`backend.read_rows` for a table whose stored rows are behind."""
-    tables, structure = jax.tree.flatten(stored)
+    state, (tables, structure) = share[1], jax.tree.flatten(share[0])
 
     def program(*rows: jax.Array) -> list[jax.Array]:
         return [
             _current(leaf, structure.unflatten(rows), state).astype(wide_dtype(leaf.dtype) if widen else leaf.dtype)
         ]
 
-    return backend.read_rows(program, tables, ids, weights)
+    return backend.read_rows(program, tables, ids, weights, axes)
 
 
 def current_table(leaf: Leaf, stored: Block, state: LeafState) -> jax.Array:

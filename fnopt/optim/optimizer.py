@@ -3,22 +3,22 @@
 import functools
 import math
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 
 from fnopt import compat
 from fnopt.engine import backend
-from fnopt.engine.mesh import mesh_of
+from fnopt.engine.mesh import automatic, mesh_of
 from fnopt.optim import gradients, health, nodes, pending, step
 from fnopt.optim.foreign import Foreign
 from fnopt.optim.hyper import number
 from fnopt.optim.initial import initial_state
 from fnopt.optim.plan import Plan, make_plan
-from fnopt.optim.sharding import InPlace, automatic
+from fnopt.optim.sharding import InPlace, state_shardings
 from fnopt.optim.stage import Averaging, Stage
-from fnopt.optim.state import State, check_layout, require_state
+from fnopt.optim.state import State, check_layout, fresh, require_state
 from fnopt.params import dicts, paths
 from fnopt.params.pages import prefer_huge_pages
 from fnopt.params.paths import Arrays, Pattern, PyTree
@@ -82,6 +82,22 @@ class Optimizer:
         state = initial_state(bound.plan, bound.arrays, keep)
         prefer_huge_pages((bound.arrays, state))
         return state
+
+    def state_shardings(self, params: PyTree, shardings: PyTree) -> State:
+        """Where each array of the state belongs, for the `out_shardings` of a jitted `init`.
+
+        Args:
+            params: The parameters, or their shapes.
+            shardings: A `NamedSharding` at each of their paths, as Flax's `get_sharding` and `get_named_sharding` give.
+        """
+        bound, given = self._bind(params), paths.flatten(shardings)[0]
+        if missing := [path for path in bound.arrays if not isinstance(given.get(path), jax.NamedSharding)]:
+            raise ValueError(
+                f"state_shardings has no NamedSharding for {paths.listing(missing)}. Give one at the path of each "
+                "parameter, as `nn.get_sharding(variables, mesh)` does."
+            )
+        layout = jax.eval_shape(functools.partial(fresh, bound.plan), bound.arrays)
+        return cast(State, state_shardings(bound.arrays, layout, {path: given[path] for path in bound.arrays}))
 
     def update(self, params: PyTree, grads: PyTree, state: State, **extra: Any) -> tuple[PyTree, State]:
         """Take one step, and return the new parameters and state.

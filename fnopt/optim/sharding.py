@@ -1,13 +1,14 @@
-"""Keeping parameters and state where they lie. JAX's partitioner does the rest."""
+"""Keeping parameters and state where they lie, and telling a step where that is."""
 
-from collections.abc import Callable, Hashable
+import functools
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import jax
 import jax.core
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding
 
-from fnopt.engine.mesh import mesh_of
+from fnopt.engine.mesh import knowing, on_auto_axes
 from fnopt.optim.foreign import owner_of
 from fnopt.optim.stage import SCALARS
 from fnopt.optim.state import State
@@ -17,34 +18,15 @@ from fnopt.params.paths import Arrays, PyTree, is_array
 from fnopt.params.static import Jitted
 
 
-def automatic(function: Callable[..., Any], like: PyTree) -> Callable[..., Any]:
-    """Let the partitioner handle explicit axes too, for a function whose results are laid out as `like`.
-
-    Under explicit axes JAX refuses to sort or scatter without being told every intermediate sharding.
-    """
-    mesh = mesh_of(like)
-    if mesh is None or not mesh.explicit_axes:
-        return function
-    return _on_auto_axes(function, mesh, jax.tree.map(lambda array: jax.typeof(array).sharding.spec, like))
-
-
 def created_on(shardings: PyTree | None, function: Callable[..., Any]) -> Callable[..., Any]:
     """A jitted function whose results are created in their shards, never whole on one device."""
     first = next(iter(jax.tree.leaves(shardings)), None)
     if isinstance(first, NamedSharding) and first.mesh.explicit_axes:
         specs = jax.tree.map(lambda sharding: sharding.spec, shardings)
-        function = _on_auto_axes(function, first.mesh.abstract_mesh, specs)
+        function = on_auto_axes(function, first.mesh.abstract_mesh, specs)
         if isinstance(first.mesh, AbstractMesh):
             return function
     return jax.jit(function, out_shardings=shardings, keep_unused=True)
-
-
-def _on_auto_axes(function: Callable[..., Any], mesh: AbstractMesh, specs: PyTree) -> Callable[..., Any]:
-    def wrapped(*args: Any) -> Any:
-        with jax.sharding.use_abstract_mesh(mesh):
-            return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=specs)(*args)
-
-    return wrapped
 
 
 def _placement(array: Any) -> Sharding | None:
@@ -55,9 +37,9 @@ def _placement(array: Any) -> Sharding | None:
     return getattr(array, "sharding", None) if getattr(array, "committed", True) else None
 
 
-def state_shardings(params: Arrays, state: State) -> State | None:
+def state_shardings(params: Arrays, state: State, given: Mapping[str, Sharding] | None = None) -> State | None:
     """Where each array of a state belongs: rows with their parameter's rows, and the rest on every device."""
-    placed = {path: sharding for path, array in params.items() if (sharding := _placement(array))}
+    placed = given or {path: sharding for path, array in params.items() if (sharding := _placement(array))}
     if not placed:
         return None
     mesh = next((sharding.mesh for sharding in placed.values() if isinstance(sharding, NamedSharding)), None)
@@ -85,6 +67,15 @@ def _mesh(state: Any) -> Any:
     """The mesh that `init` put the state on. Looking at one array keeps a step on one device quick."""
     sharding = _placement(getattr(state, "step", None))
     return sharding.mesh if isinstance(sharding, NamedSharding) else None
+
+
+def _knowing(function: Callable[..., Any], shardings: tuple[Sharding | None, ...]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def placed(params: PyTree, state: State, /, *args: Any, **kwargs: Any) -> Any:
+        with knowing(zip(dicts.flatten((params, state))[0], shardings)):
+            return function(params, state, *args, **kwargs)
+
+    return placed
 
 
 class InPlace:
@@ -118,7 +109,8 @@ class InPlace:
         key = (structure, *(leaf.sharding if is_array(leaf) else None for leaf in leaves))
         if key not in self._placed:
             shardings = (*dicts.registered(structure.unflatten(key[1:])), *[None] * (self._results - 2))
-            self._placed[key] = Jitted(self._function, self._models, out_shardings=shardings, **self._options)
+            function = _knowing(self._function, key[1:])
+            self._placed[key] = Jitted(function, self._models, out_shardings=shardings, **self._options)
         placed = structure.unflatten(leaves)
         # On a mesh, XLA's refusal of an array that is donated twice can end the process.
         if self._options and len({id(leaf) for leaf in leaves}) < len(leaves):

@@ -8,11 +8,11 @@ from urllib.parse import quote
 import jax
 import jax.numpy as jnp
 
+from fnopt.engine.mesh import ShardAxes, automatic
 from fnopt.optim import health
 from fnopt.optim import leaf as leaves
 from fnopt.optim.gradients import DenseGradient, LeafGradient
 from fnopt.optim.plan import Leaf, Plan
-from fnopt.optim.sharding import automatic
 from fnopt.optim.stage import Averaging, Incoming, StepInputs
 from fnopt.optim.state import Block, LeafState, State, fresh, put, take
 from fnopt.params.paths import Arrays
@@ -127,11 +127,11 @@ def lagging(plan: Plan, params: Arrays, state: State) -> Lagging:
     traces = _SharedTraces()
 
     def up_to_date(leaf: Leaf, stored: Block, own: LeafState) -> Noted:
-        def read(ids: jax.Array, weights: jax.Array | None, widen: bool) -> jax.Array:
-            return traces.call(leaves.current_rows, leaf, widen, key=widen)(stored, own, ids, weights)
+        def read(axes: ShardAxes, widen: bool, *operands: Any) -> jax.Array:
+            return traces.call(leaves.current_rows, leaf, axes, widen, key=(axes, widen))(*operands)
 
         whole = automatic(traces.call(leaves.current_table, leaf), stored.param)
-        return Noted(whole(stored, own), table_note(read))
+        return Noted(whole(stored, own), table_note(read, (stored, own), params[leaf.path]))
 
     tables = [plan.leaves[path] for path in state.ledgers]
     return {leaf.path: functools.partial(up_to_date, leaf, *take(leaf, params, state)) for leaf in tables}

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from fnopt.engine.mesh import replicate, typed_like
+from fnopt.engine.mesh import typed_like, untyped
 from fnopt.params import dicts, paths
 from fnopt.params.paths import PyTree
 from fnopt.sparse.rows import Rows, is_from_stored, is_rows, marked, terms_of, with_terms
@@ -41,8 +41,8 @@ def concatenate(*parts: Rows) -> Rows:
         return parts[0]
     if parts[0].ids.ndim > 1:
         return jax.vmap(concatenate)(*parts)
-    ids = jnp.concatenate([replicate(part.ids) for part in parts])
-    rows = Rows(ids, jnp.concatenate([replicate(part.values) for part in parts]), parts[0].leading_shape)
+    ids = jnp.concatenate([untyped(part.ids) for part in parts])
+    rows = Rows(ids, jnp.concatenate([untyped(part.values) for part in parts]), parts[0].leading_shape)
     terms = [term for part in parts for term in terms_of(part)]
     return rows if len(terms) > _MOST_TERMS else with_terms(rows, terms)
 

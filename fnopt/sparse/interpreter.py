@@ -14,6 +14,7 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params, primitives
 
 from fnopt import compat
+from fnopt.engine.backend import differentiated_as
 from fnopt.engine.mesh import take_rows, zeros_of
 from fnopt.sparse.arithmetic import concatenate
 from fnopt.sparse.notes import Cause, Noted, Sparse, Table, parts_of
@@ -88,8 +89,9 @@ class Interpreter:
             results = [_blaming(eqn, inputs, result) for result in results]
         if eqn.primitive not in compat.CUSTOM_DERIVATIVES:
             return results
+        # Looking inside the call must not lose its custom rule.
         models = compat.bind(eqn, *(item.value for item in inputs))
-        return [as_it_is(Noted(_differentiated_as(x, model), note)) for (x, note), model in zip(results, models)]
+        return [as_it_is(Noted(differentiated_as(x, model), note)) for (x, note), model in zip(results, models)]
 
     def _scan(self, eqn: JaxprEqn, inputs: list[Noted]) -> list[Noted]:
         """A gradient that the loop adds up in its carry becomes the rows of every iteration."""
@@ -200,15 +202,6 @@ def _blaming(call: JaxprEqn, inputs: list[Noted], result: Noted) -> Noted:
     note, earlier = result.note, [item.note.eqn for item in inputs if isinstance(item.note, Cause)]
     is_new = isinstance(note, Cause) and not any(note.eqn is eqn for eqn in earlier)
     return Noted(result.value, Cause(call)) if is_new else result
-
-
-@jax.custom_jvp
-def _differentiated_as(value: Any, model: Any) -> Any:
-    """`value` with the derivative of its equal, `model`, so that looking inside a call keeps its custom rule."""
-    return value
-
-
-_differentiated_as.defjvp(lambda primals, tangents: (_differentiated_as(*primals), tangents[1]))
 
 
 def _pad(rows: Rows | None, model: Rows) -> Rows:

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from jax.extend.core import JaxprEqn
 
 from fnopt.engine.backend import read_rows
 from fnopt.engine.indexing import along_rows, in_range
-from fnopt.engine.mesh import mesh_of
+from fnopt.engine.mesh import ShardAxes, by_example, mesh_of, on_auto_axes, replicate, shard_axes, spec_of, typed_like
 from fnopt.engine.program import Terms
 from fnopt.params.paths import wide_dtype
 from fnopt.sparse.notes import Cause, Gathered, Noted, Spread, Table
@@ -24,22 +25,43 @@ _MOST_FACTORS = 8
 _LONGEST_BAG = 1024  # One thread adds up a bag, one row after another.
 
 
-def table_note(read: Callable[..., jax.Array], stored: bool = False) -> Table:
-    """The note for a table of which `read(ids, weights, widen)` is `read_rows`, with the rows widened or not."""
-    return Table(lambda ids: read(ids, None, False), stored, lambda ids, weights: read(ids, weights, True))
+def table_note(read: Callable[..., jax.Array], arrays: Any, table: jax.Array, stored: bool = False) -> Table:
+    """The note for a table that `read(shard_axes, widen, arrays, ids, weights)` reads, as `read_rows` does."""
+    axes, is_known = shard_axes(table), spec_of(table) is not None
+
+    def rows(ids: jax.Array, weights: jax.Array | None = None, widen: bool = False) -> jax.Array:
+        function, mesh = functools.partial(read, axes, widen), mesh_of((table, ids))
+        if mesh and mesh.explicit_axes:
+            function = on_auto_axes(function, mesh, jax.P(*tuple(jax.typeof(ids).sharding.spec)[:1]))
+        elif mesh and is_known and axes is None:  # The model would be split by the table's columns.
+            return by_example(function(arrays, replicate(ids, mesh), weights), mesh)
+        return function(arrays, ids, weights)
+
+    # Where the sharding is not known, the partitioner does best with a gather as it was written.
+    return Table(rows, stored, functools.partial(rows, widen=True) if is_known or not mesh_of(table) else None)
 
 
 def stored_table(array: jax.Array) -> Noted:
-    return Noted(array, table_note(functools.partial(_read_stored, array), stored=True))
+    return Noted(array, table_note(_read_stored, array, array, stored=True))
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _read_stored(table: jax.Array, ids: jax.Array, weights: jax.Array | None, widen: bool) -> jax.Array:
-    return read_rows(lambda rows: [rows.astype(wide_dtype(rows.dtype)) if widen else rows], [table], ids, weights)
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _read_stored(
+    axes: ShardAxes, widen: bool, table: jax.Array, ids: jax.Array, weights: jax.Array | None
+) -> jax.Array:
+    return read_rows(lambda rows: [rows.astype(wide_dtype(rows.dtype)) if widen else rows], [table], ids, weights, axes)
 
 
 def _is_large(value: jax.Array) -> bool:
-    return jnp.issubdtype(value.dtype, jnp.floating) and value.size >= _FEWEST_ENTRIES and not mesh_of(value)
+    """Whether to follow a value. One whose type says how it is sharded could not be rearranged freely."""
+    mesh = mesh_of(value)
+    is_untyped = not mesh or not (mesh.explicit_axes or mesh.manual_axes)
+    return jnp.issubdtype(value.dtype, jnp.floating) and value.size >= _FEWEST_ENTRIES and is_untyped
+
+
+def is_split_by_example(*arrays: jax.Array) -> bool:
+    """Whether explicit axes split these arrays along the first axis at most."""
+    return not any(any(tuple(jax.typeof(array).sharding.spec)[1:]) for array in arrays)
 
 
 def gathered(eqn: JaxprEqn, note: Table, table: jax.Array, indices: jax.Array, value: jax.Array) -> Noted | None:
@@ -49,7 +71,11 @@ def gathered(eqn: JaxprEqn, note: Table, table: jax.Array, indices: jax.Array, v
         return None
     if value.shape != indices.shape[:-1] + row or min(axes.offset_dims, default=value.ndim) < indices.ndim - 1:
         return None
-    if not _is_large(value) or mesh_of((table, indices)):
+    if mesh := mesh_of((table, indices)):
+        is_left = indices.size < mesh.size or (note.stored and not note.pool) or not is_split_by_example(indices)
+    else:
+        is_left = not _is_large(value)
+    if is_left or (mesh and mesh.manual_axes):
         return None
     ids, fill = as_ids(indices[..., 0], "A lookup"), 0.0
     if eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
@@ -57,12 +83,12 @@ def gathered(eqn: JaxprEqn, note: Table, table: jax.Array, indices: jax.Array, v
         ids = jnp.where(in_range(ids, len(table)), ids, -1)
     else:
         ids = lax.clamp(np.int32(0), ids, np.int32(len(table) - 1))
-    if note.stored and math.prod(row) < _NARROWEST:
+    if note.stored and math.prod(row) < _NARROWEST and not mesh:
         return Noted(value, Gathered(note, ids, fill) if note.pool else None)
     rows = note.read(ids.reshape(-1)).reshape(value.shape)
     if eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP and (fill or not note.pool):
         rows = jnp.where(along_rows(ids < 0, rows.ndim), jnp.asarray(fill, rows.dtype), rows)
-    return Noted(rows, Gathered(note, ids, fill) if note.pool else None)
+    return Noted(typed_like(rows, value), Gathered(note, ids, fill) if note.pool and _is_large(value) else None)
 
 
 def follow(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted | None:

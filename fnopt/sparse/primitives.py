@@ -12,7 +12,8 @@ from jax.sharding import AbstractMesh
 
 from fnopt import compat
 from fnopt.engine.indexing import in_range
-from fnopt.engine.mesh import mesh_of, replicate, retype, typed_like
+from fnopt.engine.mesh import mesh_of, retype, typed_like, untyped
+from fnopt.engine.program import Terms
 from fnopt.params.paths import is_trainable
 from fnopt.sparse import pooling
 from fnopt.sparse.arithmetic import psum
@@ -65,7 +66,7 @@ def _row_by_row(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted |
                 return Noted(value, _on_other_axes(note, before, after))
             if isinstance(note, Table):
                 return Noted(value, note._replace(read=_then(note.read, _annotation(eqn)), pool=None))
-            return Noted(value, _map_parts(note, replicate))
+            return Noted(value, _map_parts(note, untyped))
         if isinstance(note, Sparse) and note.carry is None and (function := _linear_function(eqn, inputs, index)):
             return Noted(value, _map_parts(note, function))
     return None
@@ -118,7 +119,7 @@ def _linear_function(eqn: JaxprEqn, inputs: list[Noted], index: int) -> RowFunct
     if primitive is lax.mul_p or (primitive is lax.div_p and index == 0):
         other = inputs[1 - index].value
         if np.shape(other)[:1] in ((), (1,)):
-            other = replicate(jnp.asarray(other, operands[1 - index].dtype))
+            other = untyped(jnp.asarray(other, operands[1 - index].dtype))
             return lambda rows: rows * other if primitive is lax.mul_p else rows / other
     return None
 
@@ -155,7 +156,7 @@ def _gather(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted | Non
         return rows
     if params["slice_sizes"][1:] != table.shape[1:] and indices.size > indices.shape[-1] * len(table):
         return None  # Whole rows for all these ids would be more than the table.
-    indices, column = replicate(jnp.asarray(indices)), axes.start_index_map.index(0)
+    indices, column = untyped(jnp.asarray(indices)), axes.start_index_map.index(0)
     ids = _row_ids(indices, column, len(table), clamp=params["mode"] in (Mode.CLIP, Mode.PROMISE_IN_BOUNDS))
     local = _into_block(indices, column, in_range(ids, len(table)))
     options = {name: params[name] for name in ("mode", "fill_value")}
@@ -192,7 +193,7 @@ def _scatter_add(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted 
     axes, mode = eqn.params["dimension_numbers"], eqn.params["mode"]
     if not isinstance(note, Sparse) or 0 not in axes.scatter_dims_to_operand_dims:
         return None
-    indices, updates = replicate(jnp.asarray(indices)), replicate(jnp.asarray(updates))
+    indices, updates = untyped(jnp.asarray(indices)), untyped(jnp.asarray(updates))
     sizes = iter(updates.shape[axis] for axis in axes.update_window_dims)
     single = (*axes.inserted_window_dims, *axes.operand_batching_dims)
     window = tuple(1 if axis in single else next(sizes) for axis in range(value.ndim))
@@ -209,7 +210,7 @@ def _scatter_add(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted 
             if other != column and mode != Mode.CLIP:
                 ids = jnp.where(indices[..., other].reshape(-1) == 0, ids, -1)
         if updates.shape == indices.shape[:-1] + shape[1:] and tuple(axes.update_window_dims) == tuple(last):
-            terms = pooling.as_terms(ids.reshape(indices.shape[:-1]), inputs[2])
+            terms = pooling.as_terms(ids.reshape(indices.shape[:-1]), inputs[2]) or _as_sharded(eqn, inputs, value)
     elif len(ids) > len(value):  # Whole rows for all these ids would be more than the table.
         dense = lax.scatter_add(jnp.zeros(value.shape, value.dtype), indices, updates, axes, mode=mode)
         return Noted(value, note._replace(parts=(*note.parts, named_rows(dense, ids))))
@@ -220,11 +221,21 @@ def _scatter_add(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted 
     return Noted(value, note._replace(parts=(*note.parts, with_terms(part, [terms]) if terms else part)))
 
 
+def _as_sharded(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Terms | None:
+    """Under explicit axes `Rows` are replicated. These terms for whole rows stay where they were computed."""
+    indices, updates = (jnp.asarray(item.value) for item in inputs[1:])
+    mesh = mesh_of(updates)
+    if not (mesh and mesh.explicit_axes and indices.shape[-1] == 1 and pooling.is_split_by_example(indices, updates)):
+        return None
+    ids = _row_ids(indices, 0, len(value), clamp=eqn.params["mode"] == Mode.CLIP)
+    return Terms(ids[:, None], updates.reshape(len(ids), *value.shape[1:]))
+
+
 def _dynamic_update_slice(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted | None:
     table, (update, _), (first, _), *starts = inputs
     if parts_of(table) != () or len(update) != 1:
         return None
-    row = replicate(jnp.asarray(update))
+    row = untyped(jnp.asarray(update))
     if row.shape[1:] != value.shape[1:]:
         corner = [jnp.zeros_like(first), *(start.value for start in starts)]
         blank = jnp.zeros((1, *value.shape[1:]), value.dtype)

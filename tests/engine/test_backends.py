@@ -14,7 +14,7 @@ from tests.rules.catalog import RULES, dense_and_touched, falling, reference
 
 LR, H, STEPS = 0.2, 0.8, 4
 ROW_RULES = [name for name, case in RULES.items() if not case.couples_rows]
-# The table's shape and the batch's ids. The first two are grouped by counting and the others by sorting.
+# The table's shape and the batch's ids. The first two are grouped directly, and the others by sorting.
 SHAPES = {"one": ((3001, 1), 2500), "odd": ((1301, 19), 2500), "wide": ((2111, 83), 700), "cube": ((9001, 2, 3), 2500)}
 
 

@@ -67,9 +67,9 @@ def direct_call(place):
 RING = np.float32([0.5, 2, 3])
 
 
-def stepping(w, total, ids, grad, count):
+def stepping(w, total, ids, grad, touched):
     total = total + (grad**2).sum(1) * take_entries(RING, ids - 1)
-    return [w - grad * np.arange(w.shape[1], dtype="f")[None] / (1 + total[:, None]), total, count]
+    return [w - grad * np.arange(w.shape[1], dtype="f")[None] / (1 + total[:, None]), total, touched.astype("i")]
 
 
 def reading(w, total):
@@ -83,7 +83,7 @@ def traced(program, *rows):
 @pytest.mark.parametrize("width", [1, 3, 17, 83, 300])
 def test_no_id_or_shape_makes_a_kernel_leave_its_arrays(width, monkeypatch):
     rng, row = np.random.default_rng(width), (np.zeros((1, width), "f"), np.zeros(1, "f"))
-    step, read = traced(stepping, *row, np.int32([0]), row[0], np.int32([0])), traced(reading, *row)
+    step, read = traced(stepping, *row, np.int32([0]), row[0], np.ones(1, bool)), traced(reading, *row)
 
     def all_operations(backend, tables, grad, ids, weights):
         pooled, plain = backend.read(read, tables, ids[:, :3], weights), backend.read(read, tables, ids[:, 3], None)
@@ -113,7 +113,7 @@ def test_a_table_of_more_than_four_billion_entries(monkeypatch):
     rows, row, one = 2**26 + 100, np.zeros((1, 64), jnp.bfloat16), np.int32([0])
     table = np.frombuffer(mmap.mmap(-1, rows * 128), jnp.bfloat16).reshape(rows, 64)
     ids = np.int32([rows - 1, 2**25, 5, rows - 1, 2**26])
-    step = traced(lambda w, ids, grad, count: [(w - grad).astype(w.dtype)], row, one, row.astype("f"), one)
+    step = traced(lambda w, ids, grad, touched: [(w - grad).astype(w.dtype)], row, one, row.astype("f"), one > 0)
     native.update(step, [table], RowGradient((Terms(ids[:, None], np.ones((5, 64), "f")),), None, rows), None)
     assert table[[*ids, 99, 0, rows - 2], -1].tolist() == [-2, -1, -1, -2, -1, 0, 0, 0]
     assert native.read(traced(lambda w: [w], row), [table], ids, None)[0][:, 0].tolist() == [-2, -1, -1, -2, -1]

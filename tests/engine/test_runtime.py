@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import fnopt
-from fnopt.engine.distinct import _by_doubling, distinct
+from fnopt.engine.distinct import distinct, search
 from fnopt.engine.native import runtime
 from fnopt.engine.native.sort import sort_ids
 from tests.optim.helpers import assert_same_bits
@@ -41,13 +41,13 @@ def test_both_backends_group_ids_as_numpy_does(rows, monkeypatch):
     keys, unique = np.where(real, ids, rows), np.unique(ids[real])
     np.testing.assert_array_equal(pairs.T, [np.argsort(keys, kind="stable"), np.sort(keys)])
     assert found.tolist() == [*unique, *[rows] * (len(ids) - len(unique))]
-    assert (found[places[real]] == ids[real]).all() and (places[~real] == len(ids)).all()
+    assert (found[places[real]] == ids[real]).all() and (places[~real] == -1).all()
 
 
 @pytest.mark.parametrize("size", [0, 1, 2, 7, 64, 65])
-def test_the_running_count_of_accelerators_is_cumsum(size):
-    counts = np.random.default_rng(size).integers(0, 3, size, np.int32)
-    assert jax.jit(_by_doubling)(counts).tolist() == np.cumsum(counts).tolist()
+def test_the_search_is_numpys(size):
+    ordered, keys = np.sort(np.random.default_rng(size).integers(0, 30, size, np.int32)), np.arange(-1, 32, dtype="i")
+    assert search(ordered, keys).tolist() == np.searchsorted(ordered, keys).tolist()
 
 
 def test_python_threads_compile_and_step_at_once_also_with_a_pickled_optimizer():

@@ -1,7 +1,7 @@
 """The CPU backend: row programs as machine code, generated with llvmlite and called through `jax.ffi`.
 
 `translate` flattens a program's jaxpr, and `block` emits it with the help of `builder` and `elementwise`. The kernels
-round it are `read`, `sort` and `update`, and `runtime` compiles them and gives them threads.
+round it are `read` and `update`, which groups ids by `sorting` or `direct`. `runtime` compiles them and lends threads.
 """
 
 import concurrent.futures

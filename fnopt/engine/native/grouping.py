@@ -1,4 +1,4 @@
-"""What the two ways of grouping a gradient's ids, `sorting` and `counting`, offer the update kernel."""
+"""What the two ways of grouping a gradient's ids, `sorting` and `direct`, offer the update kernel."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -17,8 +17,8 @@ class Groups(Protocol):
     ids: Pointer
     count: Value
 
-    def fill(self, first: Value, size: Value, sums: Pointer, counts: Pointer) -> None:
-        """Write the summed gradient of some of the rows, and how often the batch named each.
+    def fill(self, first: Value, size: Value, sums: Pointer, touched: Pointer) -> None:
+        """Write the summed gradient of some of the rows, and whether the batch named each.
 
         A row of zeros lies just before `sums`.
         """

@@ -19,8 +19,12 @@ def sort_ids(ids: jax.Array, num_rows: int) -> jax.Array:
     passes = -(-num_rows.bit_length() // _MOST_DIGIT_BITS)
     bits = -(-num_rows.bit_length() // passes)
     pairs = jax.ShapeDtypeStruct((len(ids), 2), jnp.int32)
-    counts = jax.ShapeDtypeStruct((runtime.workers_for(len(ids) // _IDS_PER_WORKER), 2**bits), jnp.int32)
+    counts = jax.ShapeDtypeStruct((runtime.workers_for(len(ids) // _IDS_PER_WORKER), 2**_MOST_DIGIT_BITS), jnp.int32)
     return runtime.call(_kernel(), [ids, np.int32([num_rows, passes, bits])], [pairs, pairs, counts])[0]
+
+
+def _buckets(frame: Frame) -> Value:
+    return frame.builder.constant(1) << frame.argument(1).data(I32)[2].astype(I64)
 
 
 class _Pass:
@@ -31,7 +35,7 @@ class _Pass:
         self.num_rows, passes, bits = (frame.argument(1).data(I32)[i].astype(I64) for i in range(3))
         size, shares = frame.argument(0).length(), frame.result(2).length()
         self.start, self.stop = size * share // shares, size * (share + 1) // shares
-        self.buckets, self._shift = frame.result(2).length(1), digit * bits + 32
+        self.buckets, self._shift = _buckets(frame), digit * bits + 32
         self.counts = frame.result(2).data(I32) + share * self.buckets
         # The two buffers take turns, so that the last pass writes to the first.
         first, second = (frame.result(i).data(I64) for i in range(2))
@@ -65,7 +69,7 @@ def _move(frame: Frame, share: Value, worker: Value, digit: Value) -> None:
 
 def _sort(frame: Frame) -> None:
     builder, counts = frame.builder, frame.result(2).data(I32)
-    shares, buckets = frame.result(2).length(), frame.result(2).length(1)
+    shares, buckets = frame.result(2).length(), _buckets(frame)
     with builder.for_(0, frame.argument(1).data(I32)[1].astype(I64)) as digit:
         frame.parallel(_count, shares, shares, digit)
         total = Variable(builder.constant(0, I32))

@@ -81,11 +81,10 @@ class _Runs:
             offset -= size.astype(U32)
         return values, weight
 
-    def fill(self, first: Value, size: Value, sums: Pointer, counts: Pointer) -> None:
+    def fill(self, first: Value, size: Value, sums: Pointer, touched: Pointer) -> None:
         builder, width, zeros = first.builder, self._layout.width, sums + -self._layout.width
         with builder.for_(0, size) as row:
-            start, stop = (self._starts[first + row + i].astype(I64) for i in range(2))
-            counts[row] = stop - start - (self._position(stop - 1) >= self._named).astype(I64)
+            touched[row] = self._position(self._starts[first + row].astype(I64)) < self._named
 
         columns = range(0, width, LANES) if width <= _WIDEST_IN_REGISTERS else ()
         running = {j: Variable(builder.constant(0, sums.dtype, min(LANES, width - j))) for j in columns}

@@ -20,7 +20,7 @@ from fnopt.engine.native.builder import BF16, F16, F32, is_float
 from fnopt.engine.native.elementwise import OPERATIONS, PARAMETERS, REDUCTIONS
 from fnopt.engine.program import TracedProgram, UnsupportedError
 
-_LAYOUT = ("reshape", "squeeze", "transpose", "broadcast_in_dim", "copy", "stop_gradient", "name", "slice")
+_LAYOUT = ("reshape", "squeeze", "transpose", "broadcast_in_dim", "copy", "name", "slice", *compat.SAME_VALUE)
 
 
 class Instruction(NamedTuple):

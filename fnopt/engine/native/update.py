@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fnopt.engine.native import counting, runtime
+from fnopt.engine.native import direct, runtime
 from fnopt.engine.native.block import LANES, Block, Sink, Source, block_rows, workers_for
 from fnopt.engine.native.builder import BOOL, I32, I64, Pointer, Value, Variable
 from fnopt.engine.native.grouping import Grouping, layout_of
@@ -44,11 +44,11 @@ def _run(
     leading = grad.leading_axes(tables)  # The kernel checks ids against one number of rows.
     assert all(math.prod(table.shape[:leading]) == grad.num_rows for table in tables)
     code, operands = translate(program, grad.width)
-    layout, counted = layout_of(grad), counting.suits(grad)
-    grouping = counting.Counting(layout, grad.idle is not None) if counted else Sorting(layout)
+    layout, is_direct = layout_of(grad), direct.suits(grad)
+    grouping = direct.Direct(layout, grad.idle is not None) if is_direct else Sorting(layout)
     kernel, (grouped, tasks) = _Kernel(code, len(tables), writes, grouping), grouping.arguments(grad)
 
-    workers = workers_for(grad.num_rows if counted else grad.size, grad.width, len(tables))
+    workers = workers_for(grad.num_rows if is_direct else grad.size, grad.width, len(tables))
     totals = [jax.ShapeDtypeStruct((), code.instructions[position].dtype) for position in kernel.totals]
     scratch = [
         jax.ShapeDtypeStruct((workers, (block_rows(grad.width) + 1) * grad.width + LANES), grad.dtype),
@@ -120,14 +120,14 @@ class _Kernel:
         scratch = frame.result(self.scratch_at)
         zeros = scratch.data(types[self.tables + 1]) + worker * scratch.length(1)
         builder.across(code.width, LANES, lambda j, lanes: (zeros + j).store(builder.constant(0, zeros.dtype, lanes)))
-        sums, counts = zeros + code.width, builder.stack(I32, rows)
-        counts.store(builder.constant(0, I32, rows))
+        sums, touched = zeros + code.width, builder.stack(BOOL, rows)
+        touched.store(builder.constant(0, BOOL, rows))
         totals = [Variable(builder.constant(0, types[position], rows)) for position in self.totals]
 
         with builder.for_(0, groups.count, rows) as first:
             size, ids = (groups.count - first).minimum(rows), groups.ids + first
-            groups.fill(first, size, sums, counts)
-            sources = [Source(table, True) for table in tables] + [Source(x, False) for x in (ids, sums, counts)]
+            groups.fill(first, size, sums, touched)
+            sources = [Source(table, True) for table in tables] + [Source(x, False) for x in (ids, sums, touched)]
 
             def sink(index: int) -> Sink:
                 table, width = tables[index], code.width if code.instructions[index].wide else 1

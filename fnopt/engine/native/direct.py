@@ -1,7 +1,7 @@
-"""Grouping by adding each id's gradient to a sum for its row, which is quicker than a sort if the table is small.
+"""Grouping by direct addressing: adding each id's gradient to a sum for its row.
 
-A row's sum is followed by a word that holds twice its count, plus one if it is named as idle. Each thread adds up the
-ids of its own rows, in the batch's order.
+It is quicker than a sort if the table is small beside the batch. A row's sum is followed by a word that says whether it
+was named, and if so whether only as idle. Each thread adds up the ids of its own rows, in the batch's order.
 """
 
 import functools
@@ -19,6 +19,7 @@ from fnopt.engine.program import RowGradient
 _ENTRIES_PER_ID = 12  # Sorting an id costs about as much as clearing and scanning this many entries.
 _WIDEST = 32
 _ENTRIES_PER_WORKER, _MOST_WORKERS = 2**17, 4  # Every thread looks at every id.
+_IDLE, _TOUCHED = 1, 3
 _CHUNK, _AHEAD = 1024, 16
 
 
@@ -26,7 +27,7 @@ def suits(grad: RowGradient) -> bool:
     return grad.width <= _WIDEST and grad.num_rows * (grad.width + 1) <= grad.size * _ENTRIES_PER_ID
 
 
-class Counting(NamedTuple):
+class Direct(NamedTuple):
     layout: Layout
     has_idle: bool
 
@@ -70,7 +71,7 @@ class Counting(NamedTuple):
 
 def _add(row: Pointer, term: Term | None, position: Value, width: int) -> None:
     word = (row + width).view(I32)
-    word.store(word.load() + 2 if term else word.load() | 1)
+    word.store(_TOUCHED if term else word.load() | _IDLE)
     if term:
         values = term.values + (position // term.length).astype(I64) * width
         weight = term.weights[position] if term.weights else 1
@@ -80,13 +81,13 @@ def _add(row: Pointer, term: Term | None, position: Value, width: int) -> None:
 
 
 @functools.cache
-def _register(counting: Counting) -> str:
+def _register(direct: Direct) -> str:
     """The arguments are each term's ids, the idle ids, and the terms. The second result gives the number of threads."""
 
     def kernel(frame: Frame) -> None:
-        frame.parallel(counting.add_up, frame.result(1).length(), frame.result(1).length())
+        frame.parallel(direct.add_up, frame.result(1).length(), frame.result(1).length())
 
-    return runtime.register("count", kernel)
+    return runtime.register("sum", kernel)
 
 
 class _Named:
@@ -106,10 +107,10 @@ class _Named:
     def _word(self, row: Value) -> Value:
         return (self._sums + (row * (self._width + 1) + self._width)).view(U32).load()
 
-    def fill(self, first: Value, size: Value, sums: Pointer, counts: Pointer) -> None:
+    def fill(self, first: Value, size: Value, sums: Pointer, touched: Pointer) -> None:
         with first.builder.for_(0, size) as i:
             row = self.ids[first + i].astype(I64)
-            counts[i] = self._word(row) >> 1
+            touched[i] = self._word(row).equals(_TOUCHED)
             for column in range(0, self._width, LANES):
                 total = (self._sums + (row * (self._width + 1) + column)).load(min(LANES, self._width - column))
                 (sums + (i * self._width + column)).store(total)

@@ -1,0 +1,156 @@
+"""`report`: which backend each table of a jitted step gets, and what in the step costs a whole table."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, NamedTuple
+from urllib.parse import unquote
+
+import jax
+import jax.extend.core as core
+from jax import lax
+
+from fnopt import compat
+from fnopt.engine import backend
+from fnopt.optim.step import LEAF_SCOPE
+from fnopt.params import paths
+from fnopt.sparse.causes import _location as location
+
+_SMALLEST_TABLE = 2**16  # Entries.
+_LOOKUPS = (lax.gather_p, lax.dynamic_slice_p, backend.rows_p)
+_ROW_WRITES = (lax.scatter_p, lax.scatter_add_p, lax.dynamic_update_slice_p, backend.rows_p)
+_FREE = ("reshape", "squeeze", "optimization_barrier", "sharding_constraint", "device_put", *compat.SAME_VALUE)
+
+
+class Backend(NamedTuple):
+    """What steps a parameter. `reason` says why it is not native code."""
+
+    name: Literal["native", "xla"]
+    reason: str = ""
+
+
+class Cost(NamedTuple):
+    """Something that costs all of the table at `path` in every step."""
+
+    path: str
+    cause: str
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report:
+    """What `report` returns. It prints as a few lines.
+
+    Attributes:
+        backends: For each parameter that an fnopt optimizer steps, its `name` and the `reason`.
+        table_sized: The `path` and the `cause` of all that costs a whole table. Empty if the step is sparse.
+        temporary_bytes: The memory that the compiled step needs on a device, beside its arguments and results.
+    """
+
+    backends: Mapping[str, Backend]
+    table_sized: tuple[Cost, ...]
+    temporary_bytes: int
+
+    def __repr__(self) -> str:
+        groups: dict[Backend, list[str]] = {}
+        for path, found in self.backends.items():
+            groups.setdefault(found, []).append(path)
+        lines = [f"{name}{reason and f' ({reason})'}: {paths.listing(own)}" for (name, reason), own in groups.items()]
+        lines += [f"All of {path!r} {cause}." for path, cause in self.table_sized] or ["Nothing is table-sized."]
+        return "\n".join([*lines, f"Temporaries take {self.temporary_bytes / 1e6:,.1f} MB."])
+
+
+def report(step: Any, /, *args: Any, **kwargs: Any) -> Report:
+    """Compile a jitted step, and say which backend each table gets and what is as large as a table.
+
+    That finds a table that went through `jax.grad` or `to_optax`, or that is copied because the step does not donate
+    it. A table is an argument with at least 65,536 entries that the step looks rows up in. Nothing is run or donated.
+
+    Args:
+        step: A function from `train_step` or `jax.jit`.
+        *args: Its arguments, the parameters first. They may hold `jax.ShapeDtypeStruct`s.
+        **kwargs: Its keyword arguments.
+
+    >>> import fnopt, jax.numpy as jnp
+    >>> opt, params = fnopt.adam(0.1), {"table": jnp.zeros((10_000, 8))}
+    >>> step = fnopt.train_step(lambda p, ids: p["table"][ids].sum(), opt, donate=False)
+    >>> report(step, params, opt.init(params), jnp.arange(5)).table_sized
+    (Cost(path='table', cause='is copied, because the step does not donate it'),)
+    """
+    if not hasattr(step, "trace"):
+        raise TypeError(
+            f"report needs a step from train_step or jax.jit, but got {step!r}. Wrap it as you would for training, as "
+            "in `jax.jit(step, donate_argnums=(0, 1))`."
+        )
+    traced = step.trace(*args, **kwargs)
+    compiled = traced.lower().compile()
+    devices = {device for sharding in jax.tree.leaves(compiled.output_shardings) for device in sharding.device_set}
+    equations = list(_walk(compat.without_dead_code(traced.jaxpr)))
+    backends = _backends(equations, next(iter(devices)).platform, len(devices))
+    return Report(backends, tuple(_costs(traced, equations)), compiled.memory_analysis().temp_size_in_bytes)
+
+
+class _Equation(NamedTuple):
+    """One that calls no other, with the names of the scopes round it, and the calls that led to it."""
+
+    eqn: core.JaxprEqn
+    scopes: tuple[str, ...]
+    calls: tuple[core.JaxprEqn, ...]
+
+
+def _walk(program: Any, scopes: tuple[str, ...] = (), calls: tuple[core.JaxprEqn, ...] = ()) -> Iterator[_Equation]:
+    for eqn in compat.opened(program)[0].eqns:
+        inside = (*scopes, *(entry.name for entry in eqn.source_info.name_stack.stack))
+        callees = [] if eqn.primitive in _ROW_WRITES else list(core.jaxprs_in_params(eqn.params))
+        for callee in callees:
+            yield from _walk(callee, inside, (eqn, *calls))
+        if not callees:
+            yield _Equation(eqn, inside, calls)
+
+
+def _named(scopes: tuple[str, ...], prefix: str) -> str | None:
+    return next((unquote(name.removeprefix(prefix)) for name in scopes if name.startswith(prefix)), None)
+
+
+def _backends(equations: list[_Equation], platform: str, devices: int) -> dict[str, Backend]:
+    found: dict[str, Backend] = {}
+    for eqn, scopes, _ in equations:
+        path, reason = _named(scopes, LEAF_SCOPE), _named(scopes, backend.XLA_SCOPE)
+        if path is not None and path not in found and (reason or eqn.primitive is backend.rows_p):
+            reason = reason or backend.obstacle(eqn, platform, devices)
+            found[path] = Backend("xla", reason) if reason else Backend("native")
+    return dict(sorted(found.items()))
+
+
+def _shapes(variables: Any) -> Iterator[tuple[int, ...]]:
+    return (getattr(var.aval, "shape", ()) for var in variables)
+
+
+def _costs(traced: jax.stages.Traced, equations: list[_Equation]) -> Iterator[Cost]:
+    """Tables are told apart by their size, which a reshape or a cast keeps."""
+    (first, *others), named = traced.args_info
+    arguments = paths.flatten(first)[0] | paths.flatten({"args": [None, *others], "kwargs": named})[0]
+    read = {math.prod(shape) for eqn, *_ in equations if eqn.primitive in _LOOKUPS for shape in _shapes(eqn.invars)}
+    returned = {result.shape for result in jax.tree.leaves(traced.out_info)}
+    tables: dict[int, list[str]] = {}
+    for path, argument in arguments.items():
+        if (size := math.prod(argument.shape)) >= _SMALLEST_TABLE and size in read and argument.shape in returned:
+            tables.setdefault(size, []).append(path)
+
+    for size, own in tables.items():
+        if kept := [path for path in own if not arguments[path].donated]:
+            yield Cost(kept[0], "is copied, because the step does not donate it")
+        causes: dict[tuple[str, str], str] = {}
+        for eqn, scopes, calls in equations:
+            is_free = eqn.primitive in _ROW_WRITES or eqn.primitive.name in _FREE
+            if not is_free and size in map(math.prod, _shapes(eqn.outvars)):
+                stepped = _named(scopes, LEAF_SCOPE)
+                verb = (
+                    "is stepped"
+                    if stepped is not None
+                    else "gets a gradient"
+                    if "transpose" in scopes
+                    else "is computed"
+                )
+                if (key := (own[0] if stepped is None else stepped, verb)) not in causes:
+                    causes[key] = next(filter(None, map(location, (eqn, *calls))), "")
+        yield from (Cost(path, verb + where) for (path, verb), where in causes.items())
