@@ -1,0 +1,89 @@
+"""Compile families of steps for an H100, with no GPU, and print what XLA made of them as JSON.
+
+It is a program of its own because XLA reads the flags once. Run it with `python -m tests.engine.h100`.
+"""
+
+import importlib.util
+import json
+import math
+import os
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import topologies
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import fnopt
+
+ROWS, WIDTH = 1_000_000, 64
+
+
+def squares(w, ids):
+    return jnp.mean((w[ids] - 1) ** 2)
+
+
+def scanned(step):
+    def steps(w, state, ids):
+        return jax.lax.scan(lambda carry, own: (step(*carry, own)[:2], None), (w, state), ids.reshape(4, -1))[0]
+
+    return jax.jit(steps, donate_argnums=(0, 1))
+
+
+def normalized(w, ids):
+    return squares(w / jnp.linalg.norm(w, axis=1, keepdims=True), ids)
+
+
+def facts(devices, opt, loss=squares, wrap=lambda step: step, dtype="float32", rows=ROWS, **options):
+    mesh = Mesh(np.array(devices), ("x",))
+
+    def placed(x):
+        spec = P("x") if x.shape[:1] == (rows,) or x is ids else P()
+        sharding = NamedSharding(mesh, spec) if len(devices) > 1 else jax.sharding.make_single_device_sharding(*devices)
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+    table, ids = jax.ShapeDtypeStruct((rows, WIDTH), dtype), jax.ShapeDtypeStruct((8192,), "int32")
+    arguments = jax.tree.map(placed, (table, jax.eval_shape(opt.init, table), ids))
+    compiled = wrap(fnopt.train_step(loss, opt, **options)).lower(*arguments).compile()
+    text = compiled.as_text()
+
+    def sizes(operations):
+        results = re.findall(rf"= (.*?) (?:{operations})(?:-start)?\(", text)
+        shapes = [shape for types in results for shape in re.findall(r"\[([\d,]*)\]", types)]
+        return [math.prod(int(n) for n in shape.split(",") if n) for shape in shapes]
+
+    return {
+        "kernels": len(re.findall(r" (?:fusion|custom-call|sort|copy)\(", text[text.index("ENTRY") :])),
+        "largest_copy": max(sizes("copy"), default=0) / (rows / len(devices)),
+        "temporaries": compiled.memory_analysis().temp_size_in_bytes
+        / (table.size * table.dtype.itemsize / len(devices)),
+        "exchanged": sum(sizes("all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute")),
+    }
+
+
+def main():
+    toolkit = importlib.util.find_spec("nvidia.cuda_nvcc").submodule_search_locations[0]
+    os.environ["XLA_FLAGS"] = f"--xla_gpu_cuda_data_dir={toolkit} --xla_gpu_autotune_level=0"
+    config = (Path(__file__).parents[1] / "data" / "h100.txtpb").read_text()
+    four = topologies.get_topology_desc("h100", "cuda", target_config=config, topology="1x1x4").devices
+    one, adam, exact = four[:1], fnopt.adam(1e-3), fnopt.exact(fnopt.adamw(1e-3))
+    found = {
+        "lazy": facts(one, adam),
+        "exact": facts(one, exact),
+        "guarded": facts(one, fnopt.skip_nonfinite(fnopt.chain(fnopt.clip_by_global_norm(1.0), adam, fnopt.average()))),
+        "16-bit": facts(one, adam, dtype="bfloat16"),
+        "bags": facts(one, fnopt.rowwise_adagrad(0.1), lambda w, ids: fnopt.bag(w, ids.reshape(-1, 8)).var()),
+        "scan": facts(one, adam, wrap=scanned),
+        "microbatches": facts(one, adam, microbatches=4),
+        "rewritten": facts(one, adam, normalized),
+        "four devices": facts(four, exact),
+        "four devices, four times the rows": facts(four, exact, rows=4 * ROWS),
+    }
+    print(json.dumps(found))
+
+
+if __name__ == "__main__":
+    main()
