@@ -104,11 +104,6 @@ def devices_sharing(axis_context: Any) -> int | None:
     return getattr(axis_context, "num_devices", None)
 
 
-def without_dead_code(program: Any) -> Jaxpr:
-    jaxpr = with_constants_as_arguments(program)[0]
-    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]
-
-
 def is_jaxpr(value: Any) -> bool:
     return hasattr(value, "eqns")
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,18 +27,21 @@ _EXACT = "`exact` can put off idle steps only for rows on the first axis"
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class DenseGradient:
-    """A gradient for every entry. `count` is how many rows `info` reports: all, if it was given as `Rows`.
-
-    If `touched` flags the rows of some leading axes, lazy stages leave the others alone.
-    """
+    """A gradient for every entry. `count` is how many rows `info` reports: all, if it was given as `Rows`."""
 
     values: jax.Array
     count: int = dataclasses.field(default=0, metadata={"static": True})
-    touched: jax.Array | None = None
 
 
-LeafGradient = DenseGradient | RowGradient
-"""A leaf is stepped whole, or by rows. Either gradient is in at least float32, and leaves out frozen rows."""
+class MaskedGradient(NamedTuple):
+    """A gradient for every entry of a stack of tables. `touched` has a flag for each index of its leading axes."""
+
+    values: jax.Array
+    touched: jax.Array
+
+
+LeafGradient = DenseGradient | MaskedGradient | RowGradient
+"""How a leaf is stepped: whole, whole under a mask, or by rows. Each is in at least float32, without frozen rows."""
 
 
 def leaf_gradient(leaf: Leaf, grad: jax.Array | Rows, param: jax.Array, state: State) -> LeafGradient:
@@ -72,14 +75,14 @@ def leaf_gradient(leaf: Leaf, grad: jax.Array | Rows, param: jax.Array, state: S
     return dataclasses.replace(rows, idle=trained(idle))
 
 
-def _summed(leaf: Leaf, rows: RowGradient, mesh: AbstractMesh | None, lazy_axes: int) -> DenseGradient:
+def _summed(leaf: Leaf, rows: RowGradient, mesh: AbstractMesh | None, lazy_axes: int) -> LeafGradient:
     """Rows as an array. With `lazy_axes`, it marks which indices of that many leading axes they touch."""
     rows = jax.tree.map(lambda array: replicate(array, mesh), rows)
     values = sum_by(rows.ids(), rows.values(), rows.num_rows).reshape(leaf.shape)
     if not lazy_axes:
         return DenseGradient(values, leaf.shape[0])
     touched = at(jnp.zeros(rows.num_rows, bool), rows.ids(), "set", True)
-    return DenseGradient(values, touched=touched.reshape(*leaf.shape[:lazy_axes], -1).any(-1))
+    return MaskedGradient(values, touched.reshape(*leaf.shape[:lazy_axes], -1).any(-1))
 
 
 def _whole_stack(leaf: Leaf, grad: Rows, param: jax.Array, state: State) -> int:

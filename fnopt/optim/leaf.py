@@ -12,7 +12,7 @@ from fnopt.engine.indexing import along_rows, in_range
 from fnopt.engine.mesh import ShardAxes
 from fnopt.engine.program import RowGradient
 from fnopt.optim import ledger as ledgers
-from fnopt.optim.gradients import DenseGradient, LeafGradient
+from fnopt.optim.gradients import DenseGradient, LeafGradient, MaskedGradient
 from fnopt.optim.plan import Leaf, Use
 from fnopt.optim.rounding import noise, round_stochastically
 from fnopt.optim.state import Block, LeafState
@@ -92,7 +92,15 @@ def step_rows(leaf: Leaf, contexts: Contexts, state: LeafState, step: jax.Array,
         param, grad, slots[label] = new_param, new_grad, new_slots
     if state.ledger is not None and stamp is not None:
         stamp += 1
-    return _downcast(Block(param, slots, stamp), rows.stored, state, step, rows.ids)
+    new = _downcast(Block(param, slots, stamp), rows.stored, state, step, rows.ids)
+    if rows.ids is not None:  # A backend runs the program only on rows that are to change.
+        return new
+    new = new if leaf.idles else choose(rows.touched, new, rows.stored)
+    return new if leaf.frozen_rows is None else choose(jnp.asarray(~leaf.frozen_rows), new, rows.stored)
+
+
+def _whole(stored: Block, grad: DenseGradient | MaskedGradient) -> _Rows:
+    return _Rows(stored, None, grad.values, grad.touched if isinstance(grad, MaskedGradient) else None)
 
 
 def _as_program(function: Callable[[_Rows], Any], stored: Block | None) -> Callable[..., list[jax.Array]]:
@@ -103,11 +111,9 @@ def _as_program(function: Callable[[_Rows], Any], stored: Block | None) -> Calla
 def _reduce(
     function: Callable[[_Rows], tuple[jax.Array, ...]], stored: Any, grad: LeafGradient
 ) -> tuple[jax.Array, ...]:
-    match grad:
-        case DenseGradient(values):
-            return function(_Rows(stored, None, values, None))
-        case RowGradient():
-            return tuple(backend.reduce_rows(_as_program(function, stored), jax.tree.leaves(stored), grad))
+    if isinstance(grad, RowGradient):
+        return tuple(backend.reduce_rows(_as_program(function, stored), jax.tree.leaves(stored), grad))
+    return function(_whole(stored, grad))
 
 
 def reaching(leaf: Leaf, contexts: Contexts, state: LeafState, grad: jax.Array) -> jax.Array:
@@ -129,7 +135,7 @@ def rehearse(
 ) -> jax.Array:
     """Step without writing. The result is finite if the gradient's norm is, and no stored entry ceases to be."""
     contexts = _prepare(leaf, leaf.uses, contexts, state)[0]
-    state = state._replace(ledger=None) if isinstance(grad, DenseGradient) else state
+    state = state if isinstance(grad, RowGradient) else state._replace(ledger=None)
 
     def check(rows: _Rows) -> tuple[jax.Array]:
         pairs = zip(jax.tree.leaves(step_rows(leaf, contexts, state, step, rows)), jax.tree.leaves(rows.stored))
@@ -171,15 +177,12 @@ def step_leaf(
         return [rows.total(jnp.square(rows.grad))] if measured else []
 
     match grad:
-        case DenseGradient(values, count, touched):  # No row falls behind, so the clock stands still.
+        case DenseGradient() | MaskedGradient():  # No row falls behind, so the ledger's clock stands still.
             with backend.xla_because("its gradient is dense"):
                 stored, ledger = settle(leaf, stored, state, step, should_step)
-                rows = _Rows(stored, None, values, touched)
+                rows = _whole(stored, grad)
                 new, totals = step_rows(leaf, contexts, state._replace(ledger=None), step, rows), squares(rows)
-                if touched is not None:
-                    new, count = new if leaf.idles else choose(touched, new, stored), touched.sum()
-                if leaf.frozen_rows is not None:
-                    new = choose(jnp.asarray(~leaf.frozen_rows), new, stored)
+                count = grad.count if isinstance(grad, DenseGradient) else grad.touched.sum()
                 new, count = choose(should_step, (new, jnp.int32(count)), (stored, jnp.int32(0)))
         case RowGradient():
 

@@ -14,7 +14,7 @@ from fnopt import compat
 from fnopt.engine import backend
 from fnopt.optim.step import LEAF_SCOPE
 from fnopt.params import paths
-from fnopt.sparse.causes import _location as location
+from fnopt.sparse.causes import location
 
 _SMALLEST_TABLE = 2**16  # Entries.
 _LOOKUPS = (lax.gather_p, lax.dynamic_slice_p, backend.rows_p)
@@ -84,7 +84,7 @@ def report(step: Any, /, *args: Any, **kwargs: Any) -> Report:
     traced = step.trace(*args, **kwargs)
     compiled = traced.lower().compile()
     devices = {device for sharding in jax.tree.leaves(compiled.output_shardings) for device in sharding.device_set}
-    equations = list(_walk(compat.without_dead_code(traced.jaxpr)))
+    equations = list(_walk(compat.pruned(traced.jaxpr)))
     backends = _backends(equations, next(iter(devices)).platform, len(devices))
     return Report(backends, tuple(_costs(traced, equations)), compiled.memory_analysis().temp_size_in_bytes)
 

@@ -58,10 +58,10 @@ def warn_of_dense(path: str, shape: tuple[int, ...], gradient: Noted, use: Use, 
 
 
 def _operation(eqn: JaxprEqn) -> str:
-    return str(eqn.params.get("name") or eqn.primitive.name).lstrip("_") + _location(eqn)
+    return str(eqn.params.get("name") or eqn.primitive.name).lstrip("_") + location(eqn)
 
 
-def _location(eqn: JaxprEqn) -> str:
+def location(eqn: JaxprEqn) -> str:
     """The innermost line of the user's own code or, failing that, of a library other than JAX."""
     own = str(Path(__file__).parents[1]) + os.sep
     libraries = (own, *(sysconfig.get_path(name) for name in ("purelib", "stdlib")))
