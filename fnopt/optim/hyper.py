@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.core
 import numpy as np
+from jax.typing import DTypeLike
 
 Scalar = float | jax.Array
 Rate = Scalar | Callable[[Any], Any]
@@ -54,8 +55,12 @@ def rate(owner: str, name: str, value: Any, below: float | None = None) -> Any:
     return value if callable(value) else number(owner, name, value, low=0, below=below)
 
 
-def at_step(value: Any, step: jax.Array) -> Any:
-    return value(step) if callable(value) else value
+def at_step(value: Any, step: jax.Array, dtype: DTypeLike = float) -> Any:
+    """A schedule's value. For float32 leaves it is computed without float64, which accelerators lack or are slow at."""
+    if not callable(value):
+        return value
+    with jax.enable_x64(jax.dtypes.canonicalize_dtype(dtype) == np.float64):
+        return value(step)
 
 
 def count(owner: str, name: str, value: Any) -> int:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
 import jax.core
+import numpy as np
 
 from fnopt.params.paths import Arrays, PyTree
 
@@ -24,6 +25,11 @@ class Scope(NamedTuple):
     """Arranges arrays as the user's parameters are arranged, with None for the leaves not given."""
     rules: frozenset[str]
     """The paths for which the stage is the rule."""
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The type for numbers that the leaves share: float64 only if one of them is."""
+        return np.result_type(np.float32, *{param.dtype for param in self.params.values()})
 
 
 class Incoming(NamedTuple):

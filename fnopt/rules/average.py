@@ -31,14 +31,14 @@ class Average(Averaging):
         return "average"
 
     def mass(self, samples: jax.Array) -> jax.Array:
-        """The total weight of the latest `samples` samples."""
+        """The total weight of the latest `samples` samples, which is given as a float."""
         if self.decay is None:
-            return samples.astype(float)
+            return samples
         log = math.log(max(self.decay, 1e-30)) if hyper.is_known(self.decay) else jnp.log(self.decay + 1e-30)
-        return -jnp.expm1(samples.astype(float) * log)
+        return -jnp.expm1(samples * log)
 
     def _share(self, latest: jax.Array, samples: jax.Array) -> jax.Array:
-        return self.mass(latest) / self.mass(jnp.maximum(samples, 1))
+        return self.mass(latest) / self.mass(jnp.maximum(samples, 1).astype(latest.dtype))
 
     def init_shared(self, scope: Scope) -> Arrays:
         return {"count": jnp.zeros((), jnp.int32)}
@@ -49,15 +49,16 @@ class Average(Averaging):
         return slots | {SCALARS: {"samples": jnp.zeros((), jnp.int32)}}
 
     def prepare(self, shared: Arrays, inputs: StepInputs) -> Prepared:
-        due = (shared["count"] % self.every == 0).astype(jnp.int32)
+        due = (shared["count"] % self.every == 0).astype(inputs.scope.dtype)
         return Prepared(due, {"count": shared["count"] + 1})
 
     def prepare_leaf(self, path: str, context: Any, scalars: Arrays) -> tuple[Any, Arrays]:
-        samples = scalars["samples"] + context
+        samples = scalars["samples"] + context.astype(jnp.int32)
         return {"share": self._share(context, samples), "samples": samples}, {"samples": samples}
 
     def catch_up(self, param: jax.Array, slots: Arrays, scalars: Arrays) -> Arrays:
-        share = along_rows(self._share(scalars["samples"] - slots["seen"], scalars["samples"]), param.ndim)
+        missed = (scalars["samples"] - slots["seen"]).astype(param.dtype)
+        share = along_rows(self._share(missed, scalars["samples"]), param.ndim)
         return _take_in(param, slots, share, scalars["samples"])
 
     def apply(self, param: jax.Array, grad: Any, slots: Arrays, context: Any) -> tuple[jax.Array, Any, Arrays]:
@@ -65,7 +66,7 @@ class Average(Averaging):
 
     def read(self, param: jax.Array, slots: Arrays, scalars: Arrays, debias: bool) -> jax.Array:
         biased = not debias and self.decay is not None
-        value = slots["value"] * self.mass(scalars["samples"]).astype(param.dtype) if biased else slots["value"]
+        value = slots["value"] * self.mass(scalars["samples"].astype(param.dtype)) if biased else slots["value"]
         return jnp.where((scalars["samples"] > 0) & ~jnp.isinf(param), value, param)
 
 

@@ -30,7 +30,7 @@ class _ClipByGlobalNorm(Stage):
     def prepare(self, shared: Arrays, inputs: StepInputs) -> Prepared:
         norm = sqrt(sum((grad.square_sum() for grad in inputs.grads.values()), jnp.zeros((), jnp.float32)))
         clipped = norm > self.max_norm
-        factor = jnp.where(clipped, self.max_norm, 1) / jnp.where(clipped, norm, 1)
+        factor = jnp.where(clipped, self.max_norm / jnp.where(clipped, norm, 1), 1)
         factor += 0 * norm  # An infinite norm must not pass for a zero gradient, so this makes it NaN.
         shared = {"norm": norm.astype(jnp.float32), "clips": shared["clips"] + clipped.astype(jnp.int32)}
         return Prepared(factor, shared, jnp.isfinite(norm))

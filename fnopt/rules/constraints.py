@@ -22,7 +22,7 @@ class _WeightDecay(Stage):
         return "weight_decay"
 
     def prepare(self, shared: Arrays, inputs: StepInputs) -> Prepared:
-        return Prepared(at_step(self.d, inputs.step), shared)
+        return Prepared(at_step(self.d, inputs.step, inputs.scope.dtype), shared)
 
     def apply(self, param: jax.Array, grad: Any, slots: Arrays, context: Any) -> tuple[jax.Array, Any, Arrays]:
         return (param - context * param).astype(param.dtype), grad, slots

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal, TypedDict
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from fnopt.optim import hyper, probe
 from fnopt.optim.optimizer import Optimizer
@@ -254,7 +255,7 @@ class Rule(Stage):
     @functools.cached_property
     def _keeps_apart(self) -> Callable[[Span, tuple[int, ...]], bool]:
         def two_steps(param: jax.Array, grad: jax.Array, slots: Arrays) -> Any:
-            values = self._at(jnp.int32(1), jnp.int32(2)) | {"lr": jnp.float32(0.1)}
+            values = self._at(jnp.int32(1), jnp.float32(2)) | {"lr": jnp.float32(0.1)}
             param, slots = self.formula.step(param, jnp.cos(grad), slots, values)
             return self.formula.step(param, grad, slots, values)
 
@@ -262,8 +263,9 @@ class Rule(Stage):
         return functools.cache(functools.partial(probe.keeps_apart, init, two_steps))
 
     def _at(self, step: jax.Array, count: jax.Array) -> dict[str, Any]:
-        values = {key: hyper.at_step(value, step) if key in _SCHEDULED else value for key, value in self.values}
-        return values | {"count": count.astype(float)}
+        """The hyperparameters of a step. `count` has the float type that they are to have."""
+        values = {k: hyper.at_step(value, step, count.dtype) if k in _SCHEDULED else value for k, value in self.values}
+        return values | {"count": count}
 
     def init_shared(self, scope: Scope) -> Arrays:
         overrides = {"lr_fixed": jnp.full((), -1, jnp.float32), "lr_scale": jnp.ones((), jnp.float32)}
@@ -281,16 +283,20 @@ class Rule(Stage):
         return {name: slot.astype(self.slot_dtype or slot.dtype) for name, slot in slots.items()}
 
     def prepare(self, shared: Arrays, inputs: StepInputs) -> Prepared:
-        count = shared["count"] + 1
-        return Prepared(self._at(inputs.step, count) | self.info(shared, inputs.step), shared | {"count": count})
+        count, dtype = shared["count"] + 1, inputs.scope.dtype
+        values = self._at(inputs.step, count.astype(dtype)) | {"lr": self._rate(shared, inputs.step, dtype)}
+        return Prepared(values, shared | {"count": count})
 
     def apply(self, param: jax.Array, grad: Any, slots: Arrays, context: Any) -> tuple[jax.Array, Any, Arrays]:
         param, slots = self.formula.step(param, grad, slots, context)
         return param, None, slots
 
     def info(self, shared: Arrays, step: jax.Array) -> Arrays:
-        own = jnp.asarray(hyper.at_step(dict(self.values)["lr"], step), float)
+        return {"lr": self._rate(shared, step, float)}
+
+    def _rate(self, shared: Arrays, step: jax.Array, dtype: DTypeLike) -> jax.Array:
+        own = jnp.asarray(hyper.at_step(dict(self.values)["lr"], step, dtype), dtype)
         if own.ndim:
             raise ValueError(f"The schedule of {self.name} must return one number, but returned shape {own.shape}.")
         fixed, scale = shared["lr_fixed"].astype(own.dtype), shared["lr_scale"].astype(own.dtype)
-        return {"lr": scale * jnp.where(fixed < 0, own, fixed)}
+        return scale * jnp.where(fixed < 0, own, fixed)

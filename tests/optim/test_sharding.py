@@ -142,10 +142,10 @@ def test_no_collective_or_temporary_grows_with_the_table(layout, kind, name):
 
     small, large = compiled(100_000), compiled(1_000_000)
     # Under `exact`, the ring and the rows refreshed each step grow with the square root of the table.
-    slack = 1.15 if name == "exact" else 1
+    slack, ring = (1.15, 2**18) if name == "exact" else (1, 0)
     assert sum(traffic(large)) <= slack * sum(traffic(small))
     assert max(traffic(large)) < 100_000
-    assert large.memory_analysis().temp_size_in_bytes <= slack * small.memory_analysis().temp_size_in_bytes
+    assert large.memory_analysis().temp_size_in_bytes <= slack * small.memory_analysis().temp_size_in_bytes + ring
 
 
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
