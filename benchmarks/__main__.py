@@ -37,10 +37,12 @@ EPILOG = """workloads:
 
 other benchmarks, each its own command:
   python -m benchmarks.accuracy  the error of exact AdamW against float64 Optax
+  python -m benchmarks.billion   what a device holds and exchanges for a billion rows, from the compiled step
   python -m benchmarks.files     checkpoints and text formats
   python -m benchmarks.floors    where a step's time goes, beside the memory's limit, and the gain from threads
   python -m benchmarks.lstm      ops.lstm against Flax
   python -m benchmarks.packed    packed buffers
+  python -m benchmarks.spellings each way to write a lookup, against the same model written lookup-first
   python -m benchmarks.sweep     random shapes and losses, for the worst ratio to Optax
 
 The exit status is 1 if peers' results disagree. A missed target is reported and is not an error."""

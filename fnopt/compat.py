@@ -9,7 +9,7 @@ import jax
 import jax.core
 import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, primitives
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, primitives  # pyright: ignore[reportPrivateImportUsage]
 from jax.extend.mlir.dialects import sdy
 from jax.interpreters import ad, batching, mlir, partial_eval
 
@@ -26,6 +26,11 @@ _CALLS = {
     primitives.custom_jvp_call_p: "call_jaxpr",
     primitives.custom_vjp_call_p: "call_jaxpr",
 }
+
+
+def array_type(var: Any) -> jax.core.ShapedArray:
+    """The type of a jaxpr's variable or literal that holds an array."""
+    return var.aval
 
 
 def callee(eqn: JaxprEqn) -> Any:

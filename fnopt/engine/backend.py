@@ -53,7 +53,7 @@ def update_rows(
     return _anywhere(grad.shard_axes, "update_linear" if linear else "update", program, list(tables), grad, should_step)
 
 
-def xla_because(reason: str) -> contextlib.AbstractContextManager[None]:
+def xla_because(reason: str) -> contextlib.AbstractContextManager[object]:
     """Leave the reason in the trace, where `fnopt.report` and profilers find it."""
     return jax.named_scope(XLA_SCOPE + reason)
 

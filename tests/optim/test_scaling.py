@@ -1,8 +1,6 @@
 """More devices share the work: what each computes, keeps and sends, read from the compiled steps."""
 
 import functools
-import math
-import re
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import fnopt
+from benchmarks.billion import bytes_exchanged
 from tests.optim.helpers import assert_close
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
@@ -22,12 +21,6 @@ OPTIMIZERS = {"adam": fnopt.adam(0.1), "exact": fnopt.exact(fnopt.adamw(0.1))}
 
 def loss(params, ids):
     return jnp.mean(jnp.tanh(fnopt.lookup(params["table"], ids) @ params["hidden"]) ** 2)
-
-
-def bytes_exchanged(text):
-    results = re.findall(r"= (.*?) (?:all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)\(", text)
-    shapes = [shape for types in results for shape in re.findall(r"\[([\d,]*)\]", types)]
-    return sum(4 * math.prod(int(n) for n in shape.split(",") if n) for shape in shapes)
 
 
 @functools.cache

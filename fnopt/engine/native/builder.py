@@ -9,7 +9,7 @@ import numpy as np
 from llvmlite import ir
 
 BOOL, I32, I64, U8, U16, U32, U64 = map(np.dtype, ("bool", "int32", "int64", "uint8", "uint16", "uint32", "uint64"))
-F16, BF16, F32, F64 = map(np.dtype, ("float16", jnp.bfloat16, "float32", "float64"))
+F16, BF16, F32, F64 = np.dtype("float16"), np.dtype(jnp.bfloat16), np.dtype("float32"), np.dtype("float64")
 POINTER, VOID = ir.PointerType(), ir.VoidType()
 
 
@@ -309,7 +309,7 @@ class Builder:
             yield current
             index.value = current + step
 
-    def across(self, width: int, lanes: int, body: Callable[[Value, int], None]) -> None:
+    def across(self, width: int, lanes: int, body: Callable[[Value, int], object]) -> None:
         """Call `body(column, lanes)` for each vector of a row. The last may be shorter."""
         whole = width - width % lanes
         if whole:

@@ -20,7 +20,7 @@ def sort_ids(ids: jax.Array, num_rows: int) -> jax.Array:
     bits = -(-num_rows.bit_length() // passes)
     pairs = jax.ShapeDtypeStruct((len(ids), 2), jnp.int32)
     counts = jax.ShapeDtypeStruct((runtime.workers_for(len(ids) // _IDS_PER_WORKER), 2**_MOST_DIGIT_BITS), jnp.int32)
-    return runtime.call(_kernel(), [ids, np.int32([num_rows, passes, bits])], [pairs, pairs, counts])[0]
+    return runtime.call(_kernel(), [ids, np.array([num_rows, passes, bits], np.int32)], [pairs, pairs, counts])[0]
 
 
 def _buckets(frame: Frame) -> Value:

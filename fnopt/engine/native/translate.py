@@ -143,7 +143,7 @@ class _Translator:
         if name == "dot_general" and sizes == [1, sizes[1], sizes[1]] and not _reorders(eqn):
             wide = first.update(dtype=aval.dtype)
             factors = [
-                self._elementwise("convert_element_type", [x], wide.update(shape=var.aval.shape))
+                self._elementwise("convert_element_type", [x], wide.update(shape=compat.array_type(var).shape))
                 for x, var in zip(inputs, eqn.invars)
             ]
             product = self._elementwise("mul", factors, wide)
