@@ -60,6 +60,7 @@ nav:
       - choosing.md
       - exact.md
       - flax.md
+      - backends.md
       - sharding.md
       - checkpoints.md
       - formats.md
