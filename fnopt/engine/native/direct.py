@@ -57,7 +57,10 @@ class Direct(NamedTuple):
         owned = builder.stack(I32, _CHUNK + _AHEAD)
         for index, term in enumerate(terms + [None] * self.has_idle):
             ids, length = frame.argument(index).data(U32), frame.argument(index).length()
-            with builder.for_(0, length, _CHUNK) as first:
+            alone = shares.equals(1).where(length, 0)  # A lone thread need not pick out its ids first.
+            with builder.for_(0, alone) as position, builder.if_(ids[position] < num_rows.astype(U32)):
+                _add(sums + ids[position].astype(I64) * stride, term, position.astype(U32), width)
+            with builder.for_(alone, length, _CHUNK) as first:
                 count = Variable(builder.constant(0))
                 with builder.for_(first, (first + _CHUNK).minimum(length)) as position:
                     owned[count.value] = position

@@ -11,7 +11,7 @@ from fnopt.engine.native.builder import I32, I64, U32, Pointer, Value, Variable
 from fnopt.engine.native.runtime import Frame
 
 _MOST_DIGIT_BITS = 11
-_IDS_PER_WORKER = 2**12
+_IDS_PER_WORKER = 2**13
 
 
 def sort_ids(ids: jax.Array, num_rows: int) -> jax.Array:
