@@ -15,6 +15,7 @@ from fnopt.params.packed import Packed, pack
 from fnopt.params.placement import shard
 from fnopt.params.summary import global_norm, size, summary
 from fnopt.params.tree import Params
+from fnopt.params.vocabulary import Vocabulary
 from fnopt.rules.adagrad import adagrad, ftrl, rowwise_adagrad
 from fnopt.rules.adam import adam, adamw, amsgrad, lion
 from fnopt.rules.average import average
@@ -38,6 +39,7 @@ __all__ = [
     "Params",
     "Rows",
     "State",
+    "Vocabulary",
     "adadelta",
     "adagrad",
     "adam",
