@@ -1,0 +1,193 @@
+"""Giving some rows of a table new values and no history. It is a row program, with the values as its gradient."""
+
+import dataclasses
+import functools
+import math
+import types
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.core
+import jax.numpy as jnp
+import numpy as np
+
+from fnopt.engine import backend
+from fnopt.engine.indexing import along_rows, at
+from fnopt.engine.mesh import mesh_of, replicate, take_rows
+from fnopt.engine.program import RowGradient, RowProgram, Terms
+from fnopt.optim import ledger as ledgers
+from fnopt.optim.plan import Plan, Use
+from fnopt.optim.sharding import InPlace, automatic
+from fnopt.optim.state import Block, State, path_code, put, take
+from fnopt.params import objects, paths
+from fnopt.params.paths import Arrays, Pattern, PyTree
+from fnopt.sparse.rows import as_ids
+
+if TYPE_CHECKING:
+    from fnopt.optim.optimizer import Bound
+
+_CHUNK = 256
+_Source = Callable[[jax.Array, jax.Array], jax.Array]
+"""The new rows for some ids, given those and their places among all the ids."""
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Initializer:
+    """Compared by code and captured values, so that `normal(0.1)` written inside a loop compiles once."""
+
+    function: Callable[..., jax.Array] = dataclasses.field(compare=False)
+    identity: Hashable
+
+    @classmethod
+    def of(cls, f: Callable[..., Any]) -> "_Initializer":
+        if not isinstance(f, types.FunctionType):
+            return cls(f, objects.key_of(f))
+        captured = [cell.cell_contents for cell in f.__closure__ or ()]
+        return cls(f, (f.__code__, id(f.__globals__), objects.key_of((captured, f.__defaults__, f.__kwdefaults__))))
+
+
+class ResetRows:
+    """`Optimizer.reset_rows`: the checks that need values, and then one jitted function that donates."""
+
+    def __init__(self, bind: Callable[[PyTree, State, str], "Bound"]) -> None:
+        def reset_rows(params: PyTree, state: State, pattern: Pattern, *arguments: Any) -> tuple[PyTree, State]:
+            bound = bind(params, state, "reset_rows")
+            arrays = bound.arrays | (tables := _tables(bound.leaves, pattern))
+            for path in tables:
+                run = automatic(functools.partial(_reset, bound.plan, path), (arrays, state))
+                arrays, state = run(arrays, state, *arguments)
+            return bound.tree(arrays), state
+
+        self._jitted = InPlace(reset_rows, models=3, results=2, donate=True)
+
+    def __call__(
+        self, params: PyTree, state: State, pattern: Pattern, ids: Any, values: Any, key: jax.Array | None
+    ) -> tuple[PyTree, State]:
+        if callable(values) == (key is None):
+            raise TypeError(
+                f"reset_rows needs key= for an initializer and not otherwise, but for {pattern!r} got "
+                f"{'an initializer and no key' if key is None else 'a key and no initializer'}."
+            )
+        rows = as_ids(ids, "reset_rows")
+        if not isinstance(ids, jax.core.Tracer) and rows.size and getattr(ids, "is_fully_addressable", True):
+            _check_range(_tables(paths.flatten(params)[0], pattern), int(np.asarray(ids).max()))
+        values = _Initializer.of(values) if callable(values) else _as_array(values)
+        return self._jitted(params, state, paths.globs(pattern), rows, values, key)
+
+
+def _tables(leaves: Arrays, pattern: Pattern) -> Arrays:
+    tables = {path: leaves[path] for path in paths.match(pattern, leaves)}
+    if not tables:
+        raise TypeError(f"reset_rows needs the path of a table, such as 'embedding', but got {pattern!r}.")
+    for path, table in tables.items():
+        if not paths.is_trainable(table) or not table.ndim:
+            raise TypeError(f"reset_rows needs a floating-point array with rows, but {path!r} is {table!r:.60}.")
+    return tables
+
+
+def _check_range(tables: Arrays, highest: int) -> None:
+    for path, table in tables.items():
+        if highest >= table.shape[0]:
+            raise ValueError(
+                f"reset_rows got the id {highest:,}, but {path!r} has {table.shape[0]:,} rows. If the ids come from a "
+                "Vocabulary, give the table as many rows as its capacity."
+            )
+
+
+def _as_array(values: Any) -> Any:
+    """Numbers all get one type, so that `0` and `0.5` share a compilation."""
+    array = values if isinstance(values, jax.Array) else np.asarray(values)
+    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.integer, jnp.floating)):
+        raise TypeError(f"reset_rows needs a number, a real array or an initializer as values, but got {values!r:.60}.")
+    return array if paths.is_trainable(array) else array.astype(float)
+
+
+def _source(path: str, table: jax.Array, shape: tuple[int, ...], values: Any, key: jax.Array) -> _Source:
+    row, dtype = table.shape[1:], paths.wide_dtype(table.dtype)
+    if isinstance(values, _Initializer):
+        key = jax.random.fold_in(key, path_code(path))
+        return jax.vmap(lambda id, _: values.function(jax.random.fold_in(key, id), (1, *row), dtype)[0])
+    shared = values.ndim <= len(row)
+    try:
+        given = jnp.broadcast_to(values, row if shared else shape + row).reshape(
+            1 if shared else math.prod(shape), *row
+        )
+    except ValueError:
+        raise ValueError(
+            f"The values for {path!r} have shape {values.shape}. Give a number, one row of shape {row}, or a row for "
+            f"each id, padding included: {shape + row}."
+        ) from None
+    return lambda _, places: take_rows(given, places)
+
+
+def _last_of_each(ids: jax.Array) -> jax.Array:
+    """The ids, with -1 for each that comes again later."""
+    return jnp.where(jnp.triu(ids[:, None] == ids[None], 1).any(axis=1), -1, ids)
+
+
+def _reset(
+    plan: Plan, path: str, params: Arrays, state: State, ids: jax.Array, values: Any, key: jax.Array
+) -> tuple[Arrays, State]:
+    table = jnp.asarray(params[path])
+    source = _source(path, table, ids.shape, values, key)
+    if not ids.size:
+        return params, state
+    ids = replicate(ids, mesh_of(table)).reshape(-1)
+    leaf = plan.leaves.get(path)  # A frozen table has none.
+    stored, own = take(leaf, params, state) if leaf else (Block(table, {}, None), None)
+    uses = leaf.uses if leaf else ()
+    coupled = [use for use in uses if use.stage.span(table.ndim) == "leaf"]
+    scopes = {use.label: plan.scope(use.label, params) for use in uses if use not in coupled}
+    arrays, structure = jax.tree.flatten(stored._replace(slots={label: stored.slots[label] for label in scopes}))
+
+    def program(*blocks: jax.Array) -> list[jax.Array]:
+        old, rows, slots = structure.unflatten(blocks[:-3]), blocks[-2].astype(table.dtype), {}
+        for label, scope in scopes.items():
+            fresh = plan.stages[label].init(path, scope._replace(params={path: rows.astype(blocks[-2].dtype)}))
+            slots[label] = {name: fresh[name] for name in old.slots[label]}
+        if own is None or own.ledger is None:
+            return jax.tree.leaves(Block(rows, slots, None))
+        stamp = jnp.where(old.stamp == ledgers.RESTING, old.stamp, own.ledger["clock"])
+        return jax.tree.leaves(Block(rows, slots, stamp))
+
+    new = structure.unflatten(_in_chunks(program, arrays, ids, source))
+    if own is None:
+        return params | {path: new.param}, state
+    params, state = put(params, state, {path: (new._replace(slots=stored.slots | new.slots), own)})
+    for use in coupled:
+        state = _reset_coupled(plan, use, path, params, state, at(jnp.zeros(len(table), bool), ids, "set", True))
+    return params, state
+
+
+def _in_chunks(program: RowProgram, arrays: list[jax.Array], ids: jax.Array, source: _Source) -> list[jax.Array]:
+    """Run the program on a few ids at a time, and stop where only padding is left, which is most of `fresh`."""
+    size, dtype = min(len(ids), _CHUNK), paths.wide_dtype(arrays[0].dtype)
+
+    def write(chunk: Any, arrays: list[jax.Array]) -> list[jax.Array]:
+        places = jnp.minimum(chunk * size + jnp.arange(size, dtype=jnp.int32), len(ids) - 1)
+        own = take_rows(ids, places)
+        terms = Terms(_last_of_each(own)[:, None], replicate(source(own, places).astype(dtype), mesh_of(arrays)))
+        return list(backend.update_rows(program, arrays, RowGradient((terms,), None, len(arrays[0])), None, False))
+
+    last = jnp.max(jnp.where(ids >= 0, jnp.arange(len(ids), dtype=jnp.int32), -1))
+    return write(0, arrays) if size == len(ids) else jax.lax.fori_loop(0, last // size + 1, write, arrays)
+
+
+def _reset_coupled(plan: Plan, use: Use, path: str, params: Arrays, state: State, chosen: jax.Array) -> State:
+    """For a stage that sees the whole table, as Muon and Optax do: renew the arrays that would grow with the table."""
+
+    def fresh(table: jax.Array) -> tuple[Arrays, Arrays]:
+        scope = plan.scope(use.label, params | {path: table})
+        return use.stage.init_shared(scope), use.stage.init(path, scope)
+
+    def renew(old: jax.Array, new: jax.Array, longer: jax.ShapeDtypeStruct) -> jax.Array:
+        has_rows = old.shape[:1] == chosen.shape and longer.shape == (len(old) + 1, *old.shape[1:])
+        return jnp.where(along_rows(chosen, old.ndim), new, old) if has_rows else old
+
+    table = params[path]
+    longer = jax.eval_shape(fresh, jax.ShapeDtypeStruct((len(table) + 1, *table.shape[1:]), table.dtype))
+    shared, slots = jax.tree.map(renew, (state.stages[use.label], state.slots[use.label][path]), fresh(table), longer)
+    slots = state.slots | {use.label: state.slots[use.label] | {path: slots}}
+    return state._replace(stages=state.stages | {use.label: shared}, slots=slots)
