@@ -9,6 +9,7 @@ from fnopt.optim.state import State
 from fnopt.params.packed import Packed
 from fnopt.params.summary import Summary
 from fnopt.params.tree import Params
+from fnopt.params.vocabulary import Vocabulary
 from fnopt.params.warning import warn
 from fnopt.sparse.explain import Explanation
 from fnopt.sparse.rows import Rows
@@ -16,7 +17,7 @@ from fnopt.sparse.rows import Rows
 
 def attach() -> None:
     """Give the classes their display methods. They lie below this package, so they cannot import it."""
-    for cls in (Params, Packed, Rows, Optimizer, State, Summary, Explanation):
+    for cls in (Params, Packed, Rows, Optimizer, State, Summary, Explanation, Vocabulary):
         setattr(cls, "_repr_html_", _method("markup", lambda _: None))  # noqa: B010
         setattr(cls, "__treescope_repr__", _method("scope", lambda _: NotImplemented))  # noqa: B010
     for cls in (Params, Rows, State):

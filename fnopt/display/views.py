@@ -20,6 +20,7 @@ from fnopt.params import paths
 from fnopt.params.packed import Packed, is_store
 from fnopt.params.summary import ArraySummary, Summary, format_bytes, summary
 from fnopt.params.tree import Params
+from fnopt.params.vocabulary import Vocabulary
 from fnopt.sparse.explain import Explanation, Finding
 from fnopt.sparse.rows import Rows
 
@@ -93,6 +94,17 @@ def _explanation(explanation: Explanation) -> Outline:
 
     lines = by_path(explanation, leaf, lambda findings: {"why": tally(findings)})
     return Outline("Gradients", tally(list(explanation.values())), ("shape", "gradient", "why"), lines)
+
+
+@outline.register
+def _vocabulary(vocabulary: Vocabulary) -> Outline:
+    info = vocabulary.info()
+    notes = {"min_count": f"{vocabulary.min_count:,}", "evict": str(vocabulary.evict)}
+    notes |= {name: f"{info[name]:,}" for name in ("admissions", "evictions")}
+    first = [Line(str(row), {"value": f"{key!r:.80}"}) for row, key in zip(range(20), vocabulary)]
+    lines = [Line(name, {"value": note}) for name, note in notes.items()]
+    caption = f"{len(vocabulary):,} of {facts.count(vocabulary.capacity, 'row')}, {format_bytes(int(info['bytes']))}"
+    return Outline("Vocabulary", caption, ("value",), [*lines, Line("first rows", children=first, folded=True)])
 
 
 @outline.register

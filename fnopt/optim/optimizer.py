@@ -16,6 +16,7 @@ from fnopt.optim.foreign import Foreign
 from fnopt.optim.hyper import number
 from fnopt.optim.initial import initial_state
 from fnopt.optim.plan import Plan, make_plan
+from fnopt.optim.reset import ResetRows
 from fnopt.optim.sharding import InPlace, state_shardings
 from fnopt.optim.stage import Averaging, Stage
 from fnopt.optim.state import State, check_layout, fresh, require_state
@@ -175,6 +176,23 @@ class Optimizer:
             return params, state
         return _ready_to_train(self._jitted_settle(params, state))
 
+    def reset_rows(
+        self, params: PyTree, state: State, path: Pattern, ids: Any, values: Any, key: jax.Array | None = None
+    ) -> tuple[PyTree, State]:
+        """Set some rows of a table, and make their slots, averages and pending idle steps those of new rows.
+
+        It works in place, so like a training step it uses up `params` and `state`. It may be called under `jit`.
+
+        Args:
+            params: The parameters.
+            state: Their state.
+            path: The table's path, or a pattern for several tables that share the ids.
+            ids: The rows, such as `fresh` from `Vocabulary.assign`. Negative ids are skipped.
+            values: A number, one row, a row for each id, or an initializer, which is asked for one row at a time.
+            key: The random key for an initializer.
+        """
+        return self._reset_rows(params, state, path, ids, values, key)
+
     def averaged(self, params: PyTree, state: State, debias: bool = True, stage: str | None = None) -> PyTree:
         """New arrays that hold the moving average, or the present value where there is none yet.
 
@@ -314,6 +332,10 @@ class Optimizer:
     @functools.cached_property
     def _jitted_restart(self) -> InPlace:
         return self._in_place(step.restart)
+
+    @functools.cached_property
+    def _reset_rows(self) -> ResetRows:
+        return ResetRows(self._bind_state)
 
     @functools.cached_property
     def _jitted_averaged(self) -> Jitted:
