@@ -21,7 +21,7 @@ ALIGNMENT = 64
 LARGE = 1 << 20  # An array of this many bytes is worth mapping rather than copying.
 
 _MAX_HEADER = 100_000_000  # The limit of the safetensors library.
-_METADATA, _OURS, _PADDING = "__metadata__", "fnopt.", "__padding__/"
+_METADATA, _OURS, _PADDING, _SPILLED = "__metadata__", "fnopt.", "__padding__/", "__text__/"
 _DTYPES = {
     "BOOL": "bool",
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
@@ -53,8 +53,13 @@ def read(data: Data, advance: Advance) -> Contents:
 
     def field(name: str, container: type, *kinds: type) -> Any:
         text, what = metadata.get(_OURS + name), f"the entry {_OURS + name!r}"
-        return container() if text is None else _checked(_parse(text, what), container, kinds, what)
+        value = container() if text is None else _parse(text, what)
+        if isinstance(value, str) and value in arrays:
+            value = _parse(arrays.pop(value).tobytes(), what)
+        return _checked(value, container, kinds, what)
 
+    words, static = field("words", list, str), field("static", dict, str)
+    scalars = field("numbers", dict, bool, int, float) | field("strings", dict, str)
     for path in field("padding", list, str):
         arrays.pop(path, None)
     for path, name in field("dtypes", dict, str).items():
@@ -63,11 +68,11 @@ def read(data: Data, advance: Advance) -> Contents:
     return Contents(
         arrays,
         tables=[path for path in field("tables", list, str) if path in arrays],
-        words=field("words", list, str) or None,
+        words=words or None,
         metadata={name: text for name, text in metadata.items() if not name.startswith(_OURS)},
         key_impls={path: impl for path, impl in field("keys", dict, str).items() if path in arrays},
-        scalars=field("numbers", dict, bool, int, float) | field("strings", dict, str),
-        static=field("static", dict, str),
+        scalars=scalars,
+        static=static,
         unreadable=unreadable,
         version=version,
     )
@@ -75,18 +80,17 @@ def read(data: Data, advance: Advance) -> Contents:
 
 def write(file: BinaryIO, contents: Contents, advance: Advance) -> None:
     _check_names(contents)
-    stored = _in_stored_order(contents.arrays)
+    texts, spilled = _texts(contents)
+    stored = _in_stored_order(contents.arrays | spilled)
     entries, start = {}, 0
     for path, array in stored.items():
         entries[path] = _entry(path, array) | {"data_offsets": [start, start + array.nbytes]}
         start += array.nbytes
-    header = {_METADATA: _metadata(contents, stored), **dict.fromkeys(contents.arrays), **entries}
+    header = {_METADATA: _metadata(contents, stored, texts), **dict.fromkeys(contents.arrays), **entries}
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-(8 + len(text)) % ALIGNMENT)
     if len(text) > _MAX_HEADER:
-        raise FormatError(
-            f"its names, strings and words take {len(text):,} bytes, and safetensors allows {_MAX_HEADER:,}"
-        )
+        raise FormatError(f"its paths and metadata take {len(text):,} bytes, and safetensors allows {_MAX_HEADER:,}")
     file.write(struct.pack("<Q", len(text)) + text)
     for array in stored.values():
         file.writelines(block.view(np.uint8).data for block in blocks(array, advance))
@@ -132,18 +136,37 @@ def _entry(path: str, array: Any) -> dict[str, Any]:
     raise FormatError(f"{path!r} has the dtype {dtype}, which is not one of JAX's. Cast it or leave it out")
 
 
-def _metadata(contents: Contents, stored: dict[str, Any]) -> dict[str, str]:
+def _json(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"))
+
+
+def _texts(contents: Contents) -> tuple[dict[str, str], dict[str, np.ndarray]]:
+    """The entries that grow with the user's data. A long one becomes an array of bytes, and the entry its name."""
     fields = {
-        "dtypes": {path: x.dtype.name for path, x in stored.items() if x.dtype.name not in _CODES},
-        "keys": contents.key_impls,
         "numbers": contents.numbers,
         "strings": contents.strings,
         "static": contents.static,
-        "tables": contents.tables,
         "words": contents.words,
-        "padding": [path for path in stored if path not in contents.arrays],
     }
-    ours = {_OURS + name: json.dumps(value, separators=(",", ":")) for name, value in fields.items() if value}
+    texts, spilled = {name: _json(value) for name, value in fields.items() if value}, {}
+    for name, text in texts.items():
+        if len(text) >= LARGE and contents.version != 1:
+            path = _SPILLED + name
+            while path in contents.arrays:
+                path += "_"
+            texts[name], spilled[path] = _json(path), np.frombuffer(text.encode(), np.uint8)
+    return texts, spilled
+
+
+def _metadata(contents: Contents, stored: dict[str, Any], texts: dict[str, str]) -> dict[str, str]:
+    fields = {
+        "dtypes": {path: x.dtype.name for path, x in stored.items() if x.dtype.name not in _CODES},
+        "keys": contents.key_impls,
+        "tables": contents.tables,
+        "padding": [path for path in stored if path.startswith(_PADDING)],
+    }
+    ours = {_OURS + name: _json(value) for name, value in fields.items() if value}
+    ours |= {_OURS + name: text for name, text in texts.items()}
     # A converted file keeps its version, since version 2 promises that no string was left out.
     return {_OURS + "version": str(contents.version or VERSION), **ours, **contents.metadata}
 
