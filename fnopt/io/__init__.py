@@ -2,7 +2,17 @@
 
 from fnopt.io.contents import FormatError
 from fnopt.io.formats.dynet_run import load_dynet_run, save_dynet_run
-from fnopt.io.loading import Description, describe, load, load_vectors
+from fnopt.io.loading import Description, describe, load, load_pretrained, load_vectors
 from fnopt.io.saving import save
 
-__all__ = ["Description", "FormatError", "describe", "load", "load_dynet_run", "load_vectors", "save", "save_dynet_run"]
+__all__ = [
+    "Description",
+    "FormatError",
+    "describe",
+    "load",
+    "load_dynet_run",
+    "load_pretrained",
+    "load_vectors",
+    "save",
+    "save_dynet_run",
+]

@@ -112,16 +112,20 @@ class Contents:
                 )
         return chosen
 
-    def word_table(self) -> tuple[list[str], Any]:
-        """The words and the one table whose rows they name."""
-        if self.words is None:
-            raise FormatError("the table has no words. Save it with `words`, one for each row")
+    def one_table(self) -> tuple[str, Any]:
+        """The table that words can belong to, and its path."""
         if len(matrices := self.matrices()) > 1:
             raise FormatError(f"words belong to one table, not to {paths.listing(matrices)}. Choose one with `tables`")
-        [(path, table)] = matrices.items()
-        if len(self.words) != len(table):
+        return next(iter(matrices.items()))
+
+    def word_table(self) -> tuple[list[str], Any]:
+        """The words and the rows that they name. The table of a vocabulary that is not full has further rows."""
+        if self.words is None:
+            raise FormatError("the table has no words. Save it with `words`, one for each row")
+        path, table = self.one_table()
+        if len(self.words) > len(table):
             raise FormatError(f"there are {len(self.words):,} words for the {len(table):,} rows of {path!r}")
-        return self.words, table
+        return self.words, table if len(self.words) == len(table) else to_host(table)[: len(self.words)]
 
 
 def checked_shape(path: str, shape: Any) -> tuple[int, ...]:

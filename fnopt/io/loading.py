@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from fnopt.io import formats, leaves, matching, placing
+from fnopt.io import formats, leaves, matching, placing, vocabularies
 from fnopt.io.checkpoint import ALIGNMENT
 from fnopt.io.contents import Contents, FormatError, Scalar
 from fnopt.io.files import FilePath, Maps, naming, release, stop_reading_ahead, unmapping, warn
@@ -18,6 +18,7 @@ from fnopt.params import paths
 from fnopt.params.packed import close_packed
 from fnopt.params.paths import PyTree
 from fnopt.params.tree import Params
+from fnopt.params.vocabulary import Vocabulary
 
 Place = Callable[[str, np.ndarray, Any], Any]
 
@@ -40,6 +41,7 @@ def load(
         like: A pytree of arrays or `jax.ShapeDtypeStruct`s. The file must have exactly its paths and shapes.
             Arrays are put on its shardings, and take its dtypes where that changes no value. Its Python numbers
             and strings take the saved values, and a warning names those that only one side has.
+            A `Vocabulary` in it needs the saved capacity, and stays as it is: the result has a new one.
         prefix: Read only what lies under this path, named without it. Its last part ends at a slash or a dot.
         mmap: Point into the file instead of reading it. Nothing ever writes to the file.
         format: The format, for a file whose content could be taken for another.
@@ -56,6 +58,15 @@ def load_vectors(path: FilePath, mmap: bool = False, *, format: str | None = Non
     """Read the words and their table from a word2vec, GloVe or `.vec` file, or a checkpoint saved with `words`."""
     with naming("load", path), unmapping() as maps:
         return _load_vectors(path, mmap, format, maps)
+
+
+def load_pretrained(path: FilePath, vocabulary: Vocabulary, *, format: str | None = None) -> tuple[np.ndarray, Any]:
+    """Read the vectors that a file has for a vocabulary's keys: `(ids, vectors)`, as `Optimizer.reset_rows` takes them.
+
+    The file is one that `load_vectors` reads. Its other words are left out, and the vocabulary does not change.
+    """
+    with naming("load", path), unmapping() as maps:
+        return _load_pretrained(path, vocabulary, format, maps)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,6 +140,17 @@ def _load_vectors(path: FilePath, mmap: bool, format: str | None, maps: Maps) ->
     return words, place("table", table, None)
 
 
+def _load_pretrained(path: FilePath, vocabulary: Vocabulary, format: str | None, maps: Maps) -> tuple[np.ndarray, Any]:
+    if not isinstance(vocabulary, Vocabulary):
+        raise TypeError(f"load_pretrained needs a Vocabulary, but got a {type(vocabulary).__name__}.")
+    _, contents, place = _open(path, format, False, maps)
+    words, table = contents.word_table()
+    ids, places = vocabularies.rows_of_words(vocabulary, words)
+    if not len(ids):
+        warn("Loading", path, f"none of its words, such as {paths.listing(words[:3])}, is a key. Assign the keys first")
+    return ids, place("table", table[places], None)
+
+
 def _describe(path: FilePath, format: str | None) -> Description:
     source, found = formats.read_file(path, format)
     report_unreadable(path, found)
@@ -168,7 +190,9 @@ def _open(
 
 def _restored(file: FilePath, like: PyTree, contents: Contents, place: Place, nameless: bool) -> PyTree:
     nodes, structure = leaves.flatten(like)
-    expected = matching.expected_leaves(nodes)
+    asked = {path: node for path, node in nodes.items() if isinstance(node, Vocabulary)}
+    saved = {path: vocabularies.take(contents, path, node) for path, node in asked.items()}
+    expected = matching.expected_leaves({path: node for path, node in nodes.items() if path not in saved})
     for path in matching.never_saved(like, contents):  # Each counts as one leaf that the file lacks.
         expected = {name: leaf for name, leaf in expected.items() if not name.startswith(path + "/")} | {path: {}}
     wanted = [""] if "" in expected else [path for path, leaf in expected.items() if paths.is_array(leaf)]
@@ -178,9 +202,11 @@ def _restored(file: FilePath, like: PyTree, contents: Contents, place: Place, na
     arrays = matching.fitted(contents, expected)
     if report := matching.not_restored(contents, expected, leaves.static_fields(like) if contents.static else {}):
         warn("Loading", file, report)
+    if changed := [text for path in saved for text in vocabularies.changed_settings(path, saved[path], asked[path])]:
+        warn("Loading", file, f"a vocabulary keeps the settings that it was saved with: {', '.join(changed)}")
     contents.arrays.clear()
     restore = functools.partial(_restored_leaf, arrays, contents.scalars, place)
-    return paths.unflatten(structure, {path: restore(path, node) for path, node in nodes.items()})
+    return paths.unflatten(structure, {path: restore(path, node) for path, node in (nodes | saved).items()})
 
 
 def _restored_leaf(

@@ -8,12 +8,13 @@ import jax
 import numpy as np
 from jax.core import Tracer
 
-from fnopt.io import formats, leaves
+from fnopt.io import formats, leaves, vocabularies
 from fnopt.io.contents import Contents, FormatError, Unreadable, to_float32, to_host
 from fnopt.io.files import FilePath, naming, warn
 from fnopt.io.formats import dynet, vectors
 from fnopt.params import paths
 from fnopt.params.paths import Pattern, PyTree
+from fnopt.params.vocabulary import Vocabulary
 
 _SHOWN = 20
 
@@ -24,12 +25,12 @@ def save(
     format: str | None = None,
     tables: Pattern | None = None,
     *,
-    words: Iterable[str] | None = None,
+    words: Iterable[str] | Vocabulary | None = None,
     metadata: Mapping[str, str] | None = None,
     sync: bool = False,
     progress: bool = False,
 ) -> None:
-    """Write a pytree's arrays, numbers and strings to a file, each under its path.
+    """Write a pytree's arrays, numbers, strings and vocabularies to a file, each under its path.
 
     The file is replaced in one step, so a kill or a full disk leaves the previous one whole. A warning
     names any leaf that the file does not keep, other than functions and classes.
@@ -42,7 +43,7 @@ def save(
         format: `safetensors`, `dynet`, `marian`, `npz`, `cslm`, `word2vec`, `word2vec-binary` or `glove`.
         tables: A pattern for the lookup tables. DyNet marks them as such. CSLM, word2vec and GloVe hold
             nothing else, so there it chooses what is written.
-        words: The word for each row of the one table.
+        words: The word for each row of the one table, or its `Vocabulary`.
         metadata: Text to keep with the arrays, such as Marian's `special:model.yml`.
         sync: Wait until the disk has the file, so that it also survives a loss of power.
         progress: Show a bar if writing takes more than a second.
@@ -103,6 +104,8 @@ def contents_of(tree: PyTree, tables: Pattern | None) -> Contents:
             on_host = jax.tree.map(lambda x: x if leaves.is_key(x) else to_host(x), on_host)
             for name in on_host:
                 _add_array(contents, paths.join(path, name), on_host[name])
+        elif isinstance(leaf, Vocabulary):
+            vocabularies.add(contents, path, leaf)
         elif paths.is_array(leaf):
             _add_array(contents, path, _readable(path, leaf))
         elif leaves.is_number(leaf) or (leaves.is_scalar(leaf) and leaf is not tree):
@@ -125,7 +128,7 @@ def in_dynet_order(tree: PyTree, contents: Contents) -> Contents:
     return dataclasses.replace(contents, arrays={path: contents.arrays[path] for path in order})
 
 
-def with_words(contents: Contents, words: Iterable[str], target: formats.Format) -> Contents:
+def with_words(contents: Contents, words: Iterable[str] | Vocabulary, target: formats.Format) -> Contents:
     if "words" not in target.holds:
         raise FormatError(f"{target.name} files cannot hold words. Use word2vec, glove or safetensors")
     if isinstance(words, str | bytes | set | frozenset):
@@ -134,9 +137,15 @@ def with_words(contents: Contents, words: Iterable[str], target: formats.Format)
         if sorted(words.values()) != list(range(len(words))):
             raise FormatError("`words` is a mapping, but not from each word to a row of its own")
         words = sorted(words, key=words.__getitem__)
-    contents = dataclasses.replace(contents, words=[str(word) for word in words])
-    contents.word_table()
-    return contents
+    path, table = contents.one_table()
+    spelled = [str(word) for word in words]
+    if isinstance(words, Vocabulary):
+        vocabularies.check_table(words, table, path)
+        if not spelled:
+            raise FormatError("the vocabulary has no keys yet, so no row has a word")
+    elif len(spelled) != len(table):
+        raise FormatError(f"there are {len(spelled):,} words for the {len(table):,} rows of {path!r}")
+    return dataclasses.replace(contents, words=spelled)
 
 
 def _add_array(contents: Contents, path: str, array: Any) -> None:
