@@ -59,6 +59,7 @@ nav:
       - optimizers.md
       - choosing.md
       - exact.md
+      - vocabulary.md
       - flax.md
       - backends.md
       - sharding.md

@@ -14,6 +14,7 @@ import numpy as np
 
 from fnopt.io.contents import FormatError
 from fnopt.io.files import FilePath, naming
+from fnopt.params.vocabulary import Vocabulary
 
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _STRAY_BYTE = re.compile("[\udc80-\udcff]")
@@ -65,6 +66,18 @@ def tokenize(text: str) -> list[str]:
     letter = rf"[^\W_{_IDEOGRAPHS}]"
     run = rf"{letter}(?:{letter}|[{marks}])*" if marks else rf"{letter}+"
     return re.findall(rf"{run}(?:'{run})*|[{_IDEOGRAPHS}]", text)
+
+
+def commonest(words: Sequence[str], min_count: int = 1, max_size: int | None = None) -> Vocabulary:
+    """A vocabulary of the words that occur at least `min_count` times, commonest first.
+
+    >>> commonest("to be or not to be".split(), min_count=2).find(["be", "or"]).tolist()
+    [1, -1]
+    """
+    chosen = [word for word, count in collections.Counter(words).most_common(max_size) if count >= min_count]
+    known = Vocabulary(max(len(chosen), 1))
+    known.assign(chosen)
+    return known
 
 
 def vocabulary(words: Sequence[str], min_count: int = 1, max_size: int | None = None) -> list[str]:
