@@ -14,11 +14,11 @@ import numpy as np
 
 from fnopt.engine import backend
 from fnopt.engine.indexing import along_rows, at
-from fnopt.engine.mesh import mesh_of, replicate, take_rows
+from fnopt.engine.mesh import ShardAxes, automatic, mesh_of, replicate, shard_axes, take_rows
 from fnopt.engine.program import RowGradient, RowProgram, Terms
 from fnopt.optim import ledger as ledgers
 from fnopt.optim.plan import Plan, Use
-from fnopt.optim.sharding import InPlace, automatic
+from fnopt.optim.sharding import InPlace
 from fnopt.optim.state import Block, State, path_code, put, take
 from fnopt.params import objects, paths
 from fnopt.params.paths import Arrays, Pattern, PyTree
@@ -55,8 +55,8 @@ class ResetRows:
         def reset_rows(params: PyTree, state: State, pattern: Pattern, *arguments: Any) -> tuple[PyTree, State]:
             bound = bind(params, state, "reset_rows")
             arrays = bound.arrays | (tables := _tables(bound.leaves, pattern))
-            for path in tables:
-                run = automatic(functools.partial(_reset, bound.plan, path), (arrays, state))
+            for path, table in tables.items():
+                run = automatic(functools.partial(_reset, bound.plan, path, shard_axes(table)), (arrays, state))
                 arrays, state = run(arrays, state, *arguments)
             return bound.tree(arrays), state
 
@@ -128,7 +128,7 @@ def _last_of_each(ids: jax.Array) -> jax.Array:
 
 
 def _reset(
-    plan: Plan, path: str, params: Arrays, state: State, ids: jax.Array, values: Any, key: jax.Array
+    plan: Plan, path: str, axes: ShardAxes, params: Arrays, state: State, ids: jax.Array, values: Any, key: jax.Array
 ) -> tuple[Arrays, State]:
     table = jnp.asarray(params[path])
     source = _source(path, table, ids.shape, values, key)
@@ -152,7 +152,7 @@ def _reset(
         stamp = jnp.where(old.stamp == ledgers.RESTING, old.stamp, own.ledger["clock"])
         return jax.tree.leaves(Block(rows, slots, stamp))
 
-    new = structure.unflatten(_in_chunks(program, arrays, ids, source))
+    new = structure.unflatten(_in_chunks(program, arrays, axes, ids, source))
     if own is None:
         return params | {path: new.param}, state
     params, state = put(params, state, {path: (new._replace(slots=stored.slots | new.slots), own)})
@@ -161,7 +161,9 @@ def _reset(
     return params, state
 
 
-def _in_chunks(program: RowProgram, arrays: list[jax.Array], ids: jax.Array, source: _Source) -> list[jax.Array]:
+def _in_chunks(
+    program: RowProgram, arrays: list[jax.Array], axes: ShardAxes, ids: jax.Array, source: _Source
+) -> list[jax.Array]:
     """Run the program on a few ids at a time, and stop where only padding is left, which is most of `fresh`."""
     size, dtype = min(len(ids), _CHUNK), paths.wide_dtype(arrays[0].dtype)
 
@@ -169,7 +171,9 @@ def _in_chunks(program: RowProgram, arrays: list[jax.Array], ids: jax.Array, sou
         places = jnp.minimum(chunk * size + jnp.arange(size, dtype=jnp.int32), len(ids) - 1)
         own = take_rows(ids, places)
         terms = Terms(_last_of_each(own)[:, None], replicate(source(own, places).astype(dtype), mesh_of(arrays)))
-        return list(backend.update_rows(program, arrays, RowGradient((terms,), None, len(arrays[0])), None, False))
+        return list(
+            backend.update_rows(program, arrays, RowGradient((terms,), None, len(arrays[0]), axes), None, False)
+        )
 
     last = jnp.max(jnp.where(ids >= 0, jnp.arange(len(ids), dtype=jnp.int32), -1))
     return write(0, arrays) if size == len(ids) else jax.lax.fori_loop(0, last // size + 1, write, arrays)
