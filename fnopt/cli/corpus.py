@@ -16,7 +16,9 @@ from fnopt.io.contents import FormatError
 from fnopt.io.files import FilePath, naming
 from fnopt.params.vocabulary import Vocabulary
 
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_NARROW = ("utf-8", "utf-8-sig", "cp1252")
+_ENCODINGS = (*_NARROW, "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_BINARY = "it is binary, not plain text. Unpack it, export its text, or save it as UTF-8"
 _STRAY_BYTE = re.compile("[\udc80-\udcff]")
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _IDEOGRAPHS = "\u3400-\u9fff"
@@ -68,18 +70,6 @@ def tokenize(text: str) -> list[str]:
     return re.findall(rf"{run}(?:'{run})*|[{_IDEOGRAPHS}]", text)
 
 
-def commonest(words: Sequence[str], min_count: int = 1, max_size: int | None = None) -> Vocabulary:
-    """A vocabulary of the words that occur at least `min_count` times, commonest first.
-
-    >>> commonest("to be or not to be".split(), min_count=2).find(["be", "or"]).tolist()
-    [1, -1]
-    """
-    chosen = [word for word, count in collections.Counter(words).most_common(max_size) if count >= min_count]
-    known = Vocabulary(max(len(chosen), 1))
-    known.assign(chosen)
-    return known
-
-
 def vocabulary(words: Sequence[str], min_count: int = 1, max_size: int | None = None) -> list[str]:
     """The distinct words that occur at least `min_count` times, commonest first.
 
@@ -95,8 +85,10 @@ def encode(words: Sequence[str], vocabulary: Sequence[str], unknown: int = -1) -
     >>> encode("to be or".split(), ["be", "to"]).tolist()
     [1, 0, -1]
     """
-    places = {word: place for place, word in enumerate(vocabulary)}
-    return np.fromiter((places.get(word, unknown) for word in words), np.int32, len(words))
+    known = Vocabulary(len(vocabulary) or 1)
+    places = np.full(len(vocabulary) + 1, unknown, np.int32)  # The last is for the id -1.
+    places[known.assign(vocabulary)[0]] = np.arange(len(vocabulary))
+    return places[known.find(words)]
 
 
 def decode(data: bytes) -> str:
@@ -105,12 +97,15 @@ def decode(data: bytes) -> str:
 
     sample = data.replace(b"\x1b", b" ")  # chardet takes terminal colours for binary data.
     guess = chardet.detect(sample, include_encodings=_ENCODINGS, max_bytes=len(data) or 1, compat_names=False)
-    if (encoding := guess["encoding"]) is None:
-        raise FormatError("it is binary, not plain text. Unpack it, or export its text")
+    # It also names no encoding for other control characters, or a first word such as GIF89a. Valid UTF-8 is still text.
+    encoding = guess["encoding"]
     try:
-        text = data.decode(encoding) if encoding.startswith(("utf-16", "utf-32")) else _narrow(data)
+        text = _narrow(data) if encoding in _NARROW else data.decode(encoding or "utf-8")
     except UnicodeDecodeError:
-        raise FormatError(f"it starts like {encoding.upper()} text, but is binary or cut short") from None
+        cut_short = f"it starts like {str(encoding).upper()} text, but is binary or cut short"
+        raise FormatError(cut_short if encoding else _BINARY) from None
+    if "\0" in text or guess["mime_type"] == "application/pdf":
+        raise FormatError(_BINARY)
     return text.removeprefix("\ufeff")
 
 

@@ -32,15 +32,14 @@ class SkipGrams:
 
     def __init__(self, words: Sequence[str], rows: int, batch_size: int = 512) -> None:
         self.rows, self.batch_size, self.length = rows, batch_size, len(words)
-        vocabulary = corpus.commonest(words, min_count=5, max_size=100_000)
-        if len(vocabulary) < 1000:  # A short text cannot spare its rare words.
-            vocabulary = corpus.commonest(words, max_size=1000)
-        self.words: list[str] = list(vocabulary)
+        self.words = corpus.vocabulary(words, min_count=5, max_size=100_000)
+        if len(self.words) < 1000:  # A short text cannot spare its rare words.
+            self.words = corpus.vocabulary(words, max_size=1000)
         if len(self.words) < 2:
             raise ValueError(f"The text has only the word {words[0]!r}, and vectors need at least two different words.")
         self.pieces = np.array([pieces_of(word, rows) for word in self.words], np.int32)
 
-        ids = vocabulary.find(words)
+        ids = corpus.encode(words, self.words)
         ids = ids[ids >= 0]
         share = np.bincount(ids) / len(ids)
         self._noise = np.cumsum(share**0.75) / np.sum(share**0.75)

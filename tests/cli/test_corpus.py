@@ -37,6 +37,7 @@ BAD = {
     "floats": (np.random.default_rng(0).random(500).tobytes(), "binary"),
     "small integers": (np.arange(40, dtype=np.int16).tobytes(), "binary"),
     "a zero byte": (b"a \0b", "it is binary"),
+    "gif": (b"GIF89a\x01\0\x01\0\x80\0\0\xff\xff\xff\0\0\0,", "it is binary"),
     "pdf": (b"%PDF-1.4\n1 0 obj\n", "binary"),
     "cut utf-16": (TEXT.encode("utf-16")[:-1], "cut short"),
     "windows-1251": (("\u0434\u043e\u043c " * 20).encode("cp1251"), "Save it as UTF-8"),
@@ -56,6 +57,11 @@ def test_a_bad_file_is_named_even_after_a_good_one(tmp_path, kind):
     (bad := tmp_path / "bad.txt").write_bytes(data)
     with pytest.raises(ValueError, match=rf"bad\.txt: .*{message}"):
         corpus.read_words([good, bad])
+
+
+@pytest.mark.parametrize("text", ["GIF89a is a format\n", "N\bNA\bAM\bME\bE ls lists files\n" * 9])
+def test_valid_utf8_is_text_whatever_it_looks_like(text):
+    assert corpus.decode(text.encode()) == text
 
 
 def test_words_do_not_join_across_files(tmp_path):
