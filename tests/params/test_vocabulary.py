@@ -86,6 +86,7 @@ def test_it_follows_the_model_through_copies_and_growth(evict, min_count, batche
 def test_it_follows_the_model_with_a_deep_tree_long_chains_and_a_short_clock(evict, min_count, kind, monkeypatch):
     monkeypatch.setattr(tournament, "_TOP", 16)
     monkeypatch.setattr(index, "_MIXERS", (index._MIXERS[0], np.uint64(1 << 57)))  # Only 128 hashes are left.
+    monkeypatch.setattr(index, "hash", lambda key: hash(key) & 127 << 56, raising=False)
     monkeypatch.setattr(cache, "_TIME_BITS", 11)
     numbers = np.random.default_rng(0).zipf(1.15, (60, 300)) % 3000
     compare([list(map(SPELLINGS[kind], keys)) for keys in numbers.tolist()], 333, min_count, evict, 700)

@@ -9,8 +9,8 @@ _HALF = np.uint64(32)
 
 def hashes(keys: np.ndarray) -> np.ndarray:
     """32 bits for each key, which depend on all of its bits. Those of strings differ between processes."""
-    if keys.dtype == object:
-        keys = np.fromiter(map(hash, keys.tolist()), np.int64, len(keys)).view(np.uint64)
+    if keys.dtype == object:  # Python has mixed these already.
+        return np.fromiter(map(hash, keys.flat), np.int64, len(keys)).view(np.uint64) >> _HALF
     mixed = keys >> _HALF
     mixed ^= keys
     mixed *= _MIXERS[0]
@@ -35,7 +35,8 @@ def deduplicate(keys: np.ndarray, codes: np.ndarray) -> tuple[np.ndarray, np.nda
         own = buckets[left]
         claims[own[::-1].copy()] = left[::-1].copy()
         first[left] = winners = claims.take(own)
-        left = left[keys.take(winners) != keys.take(left)]
+        left = left[winners != left]
+        left = left[keys.take(first.take(left)) != keys.take(left)]
     distinct = (first == everyone).nonzero()[0]
     everyone[distinct] = np.arange(len(distinct))
     return distinct, everyone.take(first)
@@ -68,7 +69,7 @@ class Index:
     def insert(self, keys: np.ndarray, codes: np.ndarray, rows: np.ndarray) -> None:
         """Put distinct new keys in free rows."""
         if len(keys) and not len(self.keys):
-            self.keys = np.zeros(self._capacity, keys.dtype)
+            self.keys = np.full(self._capacity, "" if keys.dtype == object else 0, keys.dtype)
         self.keys[rows] = keys
         heads = self._heads(codes)
         while len(rows):  # One key for each bucket gets to the front in a round.

@@ -1,6 +1,7 @@
 """Keys as users pass them and as files hold them. In between they are a flat array of uint64 bits or of `str`."""
 
 import json
+import operator
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -31,14 +32,16 @@ def read(keys: Any) -> Batch:
         raise TypeError("A Vocabulary works on the host, but got traced keys. Call it outside jax.jit, and pass ids.")
     if isinstance(keys, np.ma.MaskedArray) and keys.mask.any():
         raise _missing(int(keys.mask.argmax()), "masked")
-    if type(keys) is list and keys and type(keys[0]) is str:
-        array = np.fromiter(keys, object, len(keys))
-    else:  # Left to itself, NumPy turns [1, "a"] into strings and [-1, 2**63] into floats.
-        array = np.asarray(keys, None if hasattr(keys, "__array__") else object)
+    if type(keys) is list and _are_strings(keys):
+        return Batch(np.fromiter(keys, object, len(keys)), (len(keys),), "str")
+    # Left to itself, NumPy turns [1, "a"] into strings and [-1, 2**63] into floats.
+    array = np.asarray(keys, None if hasattr(keys, "__array__") else object)
     flat = array.reshape(-1)
     if not flat.size:
         return Batch(np.zeros(0, np.uint64), array.shape, "any")
-    if flat.dtype.kind in "OUT":
+    if flat.dtype.kind == "U":
+        flat = flat.astype(object)
+    elif flat.dtype.kind in "OT":
         flat = _of_one_type(flat.astype(object, copy=False))
     if flat.dtype == object:
         return Batch(flat, array.shape, "str")
@@ -51,12 +54,16 @@ def read(keys: Any) -> Batch:
     return Batch(bits, array.shape, kind if bits.max() >= 2**63 else "natural")
 
 
+def _are_strings(items: list[object]) -> bool:
+    return bool(items) and type(items[0]) is str and operator.countOf(map(type, items), str) == len(items)
+
+
 def _of_one_type(objects: np.ndarray) -> np.ndarray:
     """Python objects as plain strings, or as an array of integers."""
     items = objects.tolist()
-    types = set(map(type, items))
-    if types == {str}:
+    if _are_strings(items):
         return objects
+    types = set(map(type, items))
     if all(issubclass(kind, str) for kind in types):
         return np.fromiter(map(str.__str__, items), object, len(items))
     if all(map(_is_integer, types)):

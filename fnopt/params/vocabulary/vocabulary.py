@@ -98,13 +98,15 @@ class Vocabulary:
         self._kind = kind
         fresh, refused = np.full(len(ids), -1, np.int32), False
         if len(first):
-            new, codes, chosen = new.take(first), codes.take(first), np.arange(len(first))
+            chosen = np.arange(len(first))
             room = self.capacity if self.evict else self.capacity - len(self)
             if self._pending:
-                chosen = self._pending.qualify(new, codes, np.bincount(places), self.min_count, room)
+                chosen = self._pending.qualify(
+                    new.take(first), codes.take(first), np.bincount(places), self.min_count, room
+                )
             chosen, refused = chosen[:room], len(chosen) > room
-            rows = np.full(len(first), -1, np.int32)
-            fresh[: len(chosen)] = rows[chosen] = cache.admit(new.take(chosen), codes.take(chosen), ids)
+            rows, admitted = np.full(len(first), -1, np.int32), first.take(chosen)
+            fresh[: len(chosen)] = rows[chosen] = cache.admit(new.take(admitted), codes.take(admitted), ids)
             ids[absent] = rows.take(places)
             self._admissions += len(chosen)
         if self.evict:
