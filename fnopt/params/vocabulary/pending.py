@@ -7,9 +7,8 @@ import numpy as np
 from fnopt.params.vocabulary.cache import Cache
 from fnopt.params.vocabulary.keys import Kind
 
-_SPENT = (
-    1 << 62
-)  # Taken from the priority of a key that has been admitted, so that its place is the first to be reused.
+# Taken from the priority of a key that has been admitted, so that its place is the first to be reused.
+_SPENT = 1 << 62
 
 
 class Pending:

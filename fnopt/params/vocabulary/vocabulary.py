@@ -101,9 +101,8 @@ class Vocabulary:
             chosen = np.arange(len(first))
             room = self.capacity if self.evict else self.capacity - len(self)
             if self._pending:
-                chosen = self._pending.qualify(
-                    new.take(first), codes.take(first), np.bincount(places), self.min_count, room
-                )
+                seen = np.bincount(places)
+                chosen = self._pending.qualify(new.take(first), codes.take(first), seen, self.min_count, room)
             chosen, refused = chosen[:room], len(chosen) > room
             rows, admitted = np.full(len(first), -1, np.int32), first.take(chosen)
             fresh[: len(chosen)] = rows[chosen] = cache.admit(new.take(admitted), codes.take(admitted), ids)
