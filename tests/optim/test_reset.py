@@ -61,17 +61,22 @@ def test_under_exact_training_follows_optax_with_the_rows_cleared_by_hand():
     def loss(table, ids):
         return jnp.sum(table[ids] ** 2)
 
+    @jax.jit
+    def dense_step(table, state, ids):
+        updates, state = dense.update(jax.grad(loss)(table, ids), state, table)
+        return table + updates, state
+
     step = fnopt.train_step(loss, opt)
     for count in range(12):
         if count == 6:
             params, state = opt.reset_rows(params, state, "", IDS, 2.0)
-            rows = IDS[IDS >= 0]
-            expected, samples = expected.at[rows].set(2.0), [sample.at[rows].set(2.0) for sample in samples]
-            theirs = jax.tree.map(lambda x, rows=rows: x.at[rows].set(0) if x.ndim else x, theirs)
+            for array in (expected, *samples):
+                array[[5, 2]] = 2
+            theirs[0].mu[[5, 2]] = theirs[0].nu[[5, 2]] = 0
         ids = np.array({1: [2, 5, 7], 9: [9, 5, 7]}.get(count, rng.integers(9, 99, 3)))
         params, state, _ = step(params, state, ids)
-        updates, theirs = dense.update(jax.grad(loss)(expected, ids), theirs, expected)
-        samples.append(expected := expected + updates)
+        expected, theirs = on_host(dense_step(expected, theirs, ids))
+        samples.append(expected)
     np.testing.assert_allclose(opt.averaged(params, state), np.mean(samples, 0), atol=1e-5)
     np.testing.assert_allclose(opt.settle(params, state)[0], expected, atol=1e-5)
 
