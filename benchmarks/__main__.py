@@ -44,6 +44,7 @@ other benchmarks, each its own command:
   python -m benchmarks.packed    packed buffers
   python -m benchmarks.spellings each way to write a lookup, against the same model written lookup-first
   python -m benchmarks.sweep     random shapes and losses, for the worst ratio to Optax
+  python -m benchmarks.vocabulary Vocabulary.assign against a dict
 
 The exit status is 1 if peers' results disagree. A missed target is reported and is not an error."""
 
