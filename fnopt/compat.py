@@ -56,6 +56,21 @@ def with_constants_as_arguments(program: Any) -> tuple[Jaxpr, Sequence[Any]]:
     return jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars]), constants
 
 
+def with_equations(program: Any, eqns: list[JaxprEqn]) -> Any:
+    """A jaxpr, closed or not, with other equations."""
+    jaxpr = opened(program)[0]
+    return jaxpr.replace(eqns=eqns) if jaxpr is program else program.replace(jaxpr=jaxpr.replace(eqns=eqns))
+
+
+def call_site(eqn: JaxprEqn) -> Any:
+    """The file, lines and columns of the innermost expression outside JAX that made an equation."""
+    frames = zip(*eqn.source_info.traceback.raw_frames()) if eqn.source_info.traceback else ()
+    for code, offset in frames:
+        if f"{os.sep}jax{os.sep}_src{os.sep}" not in code.co_filename:
+            return code.co_filename, list(code.co_positions())[offset // 2]
+    return None
+
+
 def call(program: Any, *arguments: Any) -> list[Any]:
     """Evaluate a closed jaxpr."""
     jaxpr, constants = opened(program)

@@ -16,18 +16,27 @@ from jax.extend.core import JaxprEqn, Literal, Var
 
 from fnopt import compat
 from fnopt.params.static import hide, reveal
+from fnopt.sparse.indices import with_lookups
 
 
 def with_numbers_as_inputs(loss: Callable[..., Any]) -> Callable[..., Any]:
     """The same function, whose trace does not depend on numbers that are only used as factors or indices."""
 
     def wrapped(params: Any, /, *args: Any, **kwargs: Any) -> Any:
-        numbers = [leaf for leaf in jax.tree.leaves((args, kwargs)) if _is_number(leaf)]
+        leaves, structure = jax.tree.flatten((args, kwargs))
+        numbers = {i: leaf for i, leaf in enumerate(leaves) if _is_number(leaf)}
         if not numbers:
             return loss(params, *args, **kwargs)
-        program, types = jax.make_jaxpr(lambda: hide(loss(params, *args, **kwargs)), return_shape=True)()
+
+        def call(changed: dict[int, Any]) -> Any:
+            args, kwargs = structure.unflatten(changed.get(i, leaf) for i, leaf in enumerate(leaves))
+            return hide(loss(params, *args, **kwargs))
+
+        program, types = jax.make_jaxpr(lambda: call({}), return_shape=True)()
         jaxpr, constants = compat.opened(program)
-        inputs = _Inputs({int(number) for number in numbers if np.result_type(number).kind in "iu"})
+        integers = {i: number for i, number in numbers.items() if np.result_type(number).kind in "iu"}
+        jaxpr, rows = with_lookups(jaxpr, call, integers)
+        inputs = _Inputs(rows.union(map(int, integers.values())))
         jaxpr = jaxpr.replace(eqns=[inputs.lift(eqn) for eqn in jaxpr.eqns], invars=[*jaxpr.invars, *inputs.values])
         results = jax.core.eval_jaxpr(jaxpr, constants, *inputs.values.values())
         return reveal(jax.tree.structure(types).unflatten(results))
@@ -40,27 +49,16 @@ def _is_number(leaf: Any) -> bool:
 
 
 class _Inputs:
-    """New variables for a jaxpr's floating-point literals, and for its literals and row numbers among `integers`."""
+    """New variables for a jaxpr's floating-point literals, and for those among `integers`."""
 
     def __init__(self, integers: set[int]) -> None:
         self._integers = integers
         self.values: dict[Var, jax.Array] = {}
 
     def lift(self, eqn: Any) -> JaxprEqn:
-        if eqn.primitive is lax.slice_p and self._reads_a_given_row(eqn):
-            starts, limits = eqn.params["start_indices"], eqn.params["limit_indices"]
-            index = jax.typeof(np.int32(0))
-            return eqn.replace(
-                primitive=lax.dynamic_slice_p,
-                invars=[*eqn.invars, self._add(starts[0], index), *(Literal(np.int32(i), index) for i in starts[1:])],
-                params={"slice_sizes": tuple(limit - start for start, limit in zip(starts, limits))},
-            )
-        return eqn.replace(invars=[self._add(x.val, x.aval) if self._may_vary(x) else x for x in eqn.invars])
-
-    def _reads_a_given_row(self, eqn: Any) -> bool:
-        shape, starts = eqn.invars[0].aval.shape, eqn.params["start_indices"]
-        is_row = bool(shape) and eqn.params["limit_indices"][0] == starts[0] + 1 and not eqn.params["strides"]
-        return is_row and not self._integers.isdisjoint((starts[0], starts[0] - shape[0]))
+        count = 2 if eqn.primitive is lax.dynamic_slice_p else len(eqn.invars)  # Row 0 must not lift column 0.
+        lifted = [self._add(x.val, x.aval) if self._may_vary(x) else x for x in eqn.invars[:count]]
+        return eqn.replace(invars=[*lifted, *eqn.invars[count:]])
 
     def _may_vary(self, atom: Any) -> bool:
         if not isinstance(atom, Literal) or np.ndim(atom.val):

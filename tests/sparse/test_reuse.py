@@ -65,6 +65,25 @@ def test_a_loss_sees_what_it_would_under_jax_grad(loss, argument):
     np.testing.assert_allclose(found, jax.grad(loss)(TABLE, argument), rtol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("loss", "is_rows"),
+    [
+        (lambda w, i: w[i + 1, ::2] * w[-i, 1], True),
+        (lambda w, i: jax.lax.scan(lambda c, _: (c * w[2 * i], None), w[i % 2], length=2)[0], True),
+        (lambda w, i: jax.lax.cond(i > 1, jax.checkpoint(lambda: w[i]), lambda: w[i - 1]), True),
+        (lambda w, i: w[2] * i, False),
+        (lambda w, i: w[i] + w[2], False),
+        (lambda w, i: w[i : i + 1], False),
+        (lambda w, i: w[i] if i > 1 else -w[i], False),
+    ],
+)
+def test_a_python_int_gives_the_types_that_a_traced_one_does(loss, is_rows):
+    table = np.arange(20, dtype=np.float32).reshape(5, 4)
+    found = fnopt.grad(lambda w, i: loss(w, i).sum())(table, 2)
+    assert isinstance(found, fnopt.Rows) == is_rows
+    np.testing.assert_array_equal(fnopt.to_dense(found), jax.jit(jax.grad(lambda w: loss(w, 2).sum()))(table))
+
+
 def test_a_product_of_python_ints_does_not_wrap():
     assert slope(lambda w, i, n: w[i] / (n * n), 2, 50_000) == pytest.approx(4e-10, rel=1e-6, abs=0)
 
