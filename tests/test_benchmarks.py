@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import c_peer, measure, peers, report
+from benchmarks import c_peer, measure, peers, report, spellings
 from benchmarks.peers import Entry
 from benchmarks.problems import Table
 from benchmarks.workloads import Target, versus, workloads
@@ -106,3 +106,10 @@ def test_the_standard_workload_and_every_target_are_well_formed():
         for comparison in comparisons:
             for target in comparison.all_targets():
                 assert {target.top, target.bottom or target.top} <= set(comparison.entries)
+
+
+def test_the_spellings_command_prints_a_ratio(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["spellings", "norm", "--rows=256", "--ids=128", "--rounds=1"])
+    spellings.main()
+    name, *figures = capsys.readouterr().out.splitlines()[-1].split()
+    assert name == "norm" and len(figures) == 3 and float(figures[-1]) > 0

@@ -17,6 +17,7 @@ from fnopt.optim.state import State, take
 from fnopt.params import paths
 from fnopt.params.paths import Arrays, PyTree
 from fnopt.params.warning import warn
+from fnopt.sparse.causes import is_large_table
 from fnopt.sparse.rows import Rows, terms_of
 
 _LARGE_STACK = 2**22  # Entries. A pass over fewer takes a few milliseconds.
@@ -90,7 +91,8 @@ def _whole_stack(leaf: Leaf, grad: Rows, param: jax.Array, state: State) -> int:
     leading, stored = grad.leading_shape, take(leaf, {leaf.path: param}, state)[0]
     coupling = [use.label for use in leaf.uses if use.stage.span(len(leaf.shape)) != "element"]
     coupling += [label for label, own in stored.slots.items() if any(x.shape != leaf.shape for x in own.values())]
-    if math.prod(leaf.shape) >= _LARGE_STACK and not leaf.dense_because:
+    is_large = is_large_table(grad.num_rows, leaf.shape) if coupling else math.prod(leaf.shape) >= _LARGE_STACK
+    if is_large and not leaf.dense_because:
         exact = [label for label in leaf.idles if label not in leaf.quiet]
         if coupling or exact:
             warn(

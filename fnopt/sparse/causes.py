@@ -38,9 +38,9 @@ def refusal(pattern: Pattern | None, path: str, gradient: Noted, use: Use, packe
     )
 
 
-def is_surprise(use: Use, shape: tuple[int, ...]) -> bool:
-    """Whether a parameter whose gradient is dense is a large table."""
-    return use.rows >= _LARGE_ROWS and math.prod(shape) >= _LARGE_SIZE
+def is_large_table(rows: int, shape: tuple[int, ...]) -> bool:
+    """Whether stepping all of a parameter with this many rows deserves a warning."""
+    return rows >= _LARGE_ROWS and math.prod(shape) >= _LARGE_SIZE
 
 
 def warn_of_dense(path: str, shape: tuple[int, ...], gradient: Noted, use: Use, can_name: bool) -> None:

@@ -185,7 +185,7 @@ class Derivative:
                 sparse.append(path)
             elif path in required:
                 raise ValueError(causes.refusal(self.sparse, path, item, use, path in packed_paths(params)))
-            elif path not in self.warned and causes.is_surprise(use, shape):
+            elif path not in self.warned and causes.is_large_table(use.rows, shape):
                 self.warned.add(path)
                 causes.warn_of_dense(path, shape, item, use, can_name=not self.any_form)
             return grad

@@ -69,6 +69,8 @@ ROW_WISE = {
     "factor for each row": lambda E, b, i: (E * jax.nn.sigmoid(b)[:, None])[i],
     "mask for each row": lambda E, i: (E * (jnp.arange(len(E)) % 2)[:, None])[i],
     "dropout": lambda E, i: (E * jax.random.bernoulli(jax.random.key(i[0]), 0.5, E.shape))[i],
+    "noise": lambda E, i: (E + jax.random.uniform(jax.random.key(i[0]), E.shape, jnp.float16))[i],
+    "groups of columns": lambda E, i: normalize(E.reshape(-1, 4)).reshape(E.shape)[i] + E.reshape(-1, 2)[3 * i, :1],
     "permuted columns": lambda E, i: jnp.take_along_axis(E, jnp.argsort(-E, 1), 1)[i],
     "sum of tables": lambda E, B, i: (E + 2 * B)[i],
     "joined columns": lambda E, B, b, i: jnp.concatenate([E, B, b[:, None]], 1)[i],
@@ -101,6 +103,7 @@ SHIFTED = {
     "dynamic update": lambda E, s, i: lax.dynamic_update_slice(E, s[None], (i[0], 0))[i],
     "constant row": lambda E, i: E[i] + E[0] + normalize(E)[-1] + E[2, 3],
     "short slice": lambda E, i: E[i] @ E[:3].T,
+    "a slice for each id": lambda E, i: jax.vmap(lambda j: lax.dynamic_slice_in_dim(E, j, 3))(i),
     "dynamic slice": lambda E, i: E[i] @ lax.dynamic_slice_in_dim(E, i[0], 2).T,
 }
 
@@ -116,6 +119,7 @@ STACKED = {
     "bags": lambda S, i: jax.vmap(fnopt.bag, (0, 1))(S, per_feature(i)),
     "scan": scanned,
     "merged": lambda S, i: S.reshape(-1, WIDTH)[per_feature(i) + F * S.shape[1]],
+    "regrouped": lambda S, i: jnp.tanh(S.reshape(FEATURES, -1, 4)).reshape(S.shape)[F, per_feature(i)],
     "split rows": lambda E, i: E.reshape(2, -1, WIDTH)[i % 2, i // 2],
     "stack": lambda E, B, i: jnp.stack([E, B])[i % 2, i] + jax.vmap(lambda t: t[i])(jnp.stack([E, B])),
     "padding rows": lambda S, i: S.at[:, 0].set(0)[F, per_feature(i)] + S[1, 0],

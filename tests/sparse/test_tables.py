@@ -69,6 +69,12 @@ def test_a_large_stack_that_is_stepped_whole_warns_and_costs_no_more_than_a_dens
     assert found < 1.05 * temporary_bytes(stacked_loss, opt, stack, ids, dense="*")
 
 
+def test_a_stage_that_takes_a_whole_feature_as_its_row_warns_for_any_large_table():
+    opt, stack = fnopt.rowwise_adagrad(0.1), types(3000)["S"]
+    with pytest.warns(UserWarning, match="stacked tables .* 'rowwise_adagrad'"):
+        fnopt.train_step(stacked_loss, opt).trace(stack, jax.eval_shape(opt.init, stack), feature_batches()[0])
+
+
 def test_lazy_stages_of_a_stack_that_is_stepped_whole_leave_the_other_rows_alone():
     stack, ids = parameters(20)["S"], np.array([[3, 25, 7]])
     decay = fnopt.weight_decay(0.1)
@@ -104,6 +110,12 @@ def test_an_empty_batch_touches_no_row(lookup):
     np.testing.assert_array_equal(*(trained(loss, opt, table, batches)[0] for batches in ([IDS], [IDS, IDS[:0]])))
 
 
+def test_an_empty_batch_leaves_a_table_with_a_constant_row_sparse():
+    table = parameters(20)["E"]
+    found, _ = trained(lambda w, ids: w[ids].sum() + w[3].sum(), fnopt.adamw(0.1), table, [IDS[:0]])
+    assert np.flatnonzero((found != table).any(1)).tolist() == [3]
+
+
 def test_a_table_named_in_sparse_rests_while_the_loss_does_not_use_it():
     def loss(p, ids):
         return score(p["E"][ids] * jax.lax.stop_gradient(p["B"])[ids])
@@ -131,7 +143,10 @@ def traced_warnings(loss, params, **options):
         ("integer_pow", lambda w, ids: jnp.tanh(w)[ids] + (w**2).sum()),
         ("reduce_sum", lambda w, ids: (w - w.mean(0))[ids]),
         ("dot_general", lambda w, ids: jax.nn.one_hot(ids, len(w)) @ w),
+        ("dot_general", lambda w, ids: (ids[:, None] == jnp.arange(len(w))[None]).sum(0).astype(w.dtype) @ w),
         ("cumsum", lambda w, ids: jnp.tanh(w).cumsum(0)[ids]),
+        ("scatter-add", lambda w, ids: jax.ops.segment_sum(w, jnp.arange(len(w)) // 2, len(w) // 2)[ids]),
+        ("reshape", lambda w, ids: w.reshape(2, -1, 5)[0, ids]),
     ],
 )
 def test_a_large_table_that_is_dense_warns_once(operation, use):

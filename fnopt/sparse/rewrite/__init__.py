@@ -11,7 +11,6 @@ import jax
 
 from fnopt import compat
 from fnopt.sparse.rewrite.emit import Emitter
-from fnopt.sparse.rewrite.graph import Node
 from fnopt.sparse.rewrite.plan import Plan, Role, Use
 
 __all__ = ["Rewritten", "Role", "Use", "lookups_first"]
@@ -44,14 +43,7 @@ def lookups_first(
     if plan.lookups:
         inputs = [_merged(array, use.row_axes) for array, use in zip(inputs, plan.uses)]
         program = compat.pruned(jax.make_jaxpr(lambda arrays: Emitter(plan, arrays).run(plan.graph.body))(inputs))
-    is_empty = any(map(_is_empty_lookup, plan.graph.nodes))
-    return Rewritten(program, inputs, plan.uses, is_empty, plan.demand.has_custom_lookup)
-
-
-def _is_empty_lookup(node: Node) -> bool:
-    """For a lookup of no ids, JAX may make an empty array without reading the table."""
-    is_lookup = node.name == "gather" or (node.name == "broadcast_in_dim" and not node.inputs[0].shape)
-    return is_lookup and 0 in node.outputs[0].shape and node.outputs[0].is_inexact
+    return Rewritten(program, inputs, plan.uses, plan.has_empty_batch, plan.demand.has_custom_lookup)
 
 
 def _merged(array: jax.Array, axes: int) -> jax.Array:

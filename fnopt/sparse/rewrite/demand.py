@@ -9,6 +9,7 @@ from jax.extend.core import jaxprs_in_params, primitives
 
 from fnopt import compat
 from fnopt.sparse.rewrite.graph import Graph, Node, Value, stops_gradient
+from fnopt.sparse.rewrite.moves import longest_source_axis
 from fnopt.sparse.rewrite.released import keeps_rows
 from fnopt.sparse.rewrite.rowwise import ANNOTATIONS
 from fnopt.sparse.rewrite.step import Source, Step
@@ -19,6 +20,7 @@ from fnopt.sparse.rewrite.windows import Window, window_of
 _MOST_SHIFTS = 8  # In a stencil such as `x[1:] + x[:-1]`, each one doubles the rows that are read.
 _RESIZING = ("broadcast_in_dim", "gather", "slice")
 _PASSIVE = ANNOTATIONS | {"call", "convert_element_type", "scanned", "transpose"}
+_KEEPING_ONE_HOT = _PASSIVE | {"reduce_sum", "reshape", "squeeze"}
 
 
 class Need(enum.IntEnum):
@@ -187,12 +189,12 @@ class Demand:
         window = window_of(value)
         if window is None or (main := window.main) is None:
             return False
-        span, ndim = window.spans[main], len(window.spans)
+        span, ndim, is_batch = window.spans[main], len(window.spans), window.num_ids > 1
         request = Request(
             axes=(),
             main=main,
             gradient=self.needs[value] > Need.VALUE,
-            by_ids=span.is_by_ids and (node.name == "gather" or span.is_data),
+            by_ids=(span.is_by_ids and node.name == "gather") or (span.is_data and (span.is_by_ids or is_batch)),
             is_direct=True,
             is_released=main == 0 and span.is_by_ids,
             picks_columns=0 < main == ndim - 1,
@@ -202,9 +204,10 @@ class Demand:
 
     def _note_one_hot(self, node: Node) -> None:
         """`one_hot(ids) @ table` is a lookup to its author, who is to hear that it is dense."""
-        contracted = node.params["dimension_numbers"][0]
+        contracted, (batch, _) = node.params["dimension_numbers"]
         for rows, table, axes in zip(node.inputs, node.inputs[::-1], contracted[::-1]):
-            if len(axes) == 1 and rows.node and rows.node.params.get("name") == "_one_hot":
+            picks_a_score = bool(batch) and len(table.shape) == len(batch) + 1
+            if len(axes) == 1 and not picks_a_score and _is_one_hot(rows):
                 self._tell(Source(table, tuple(axes), axes[0]), Request((0,), 0), node)
 
     def _custom_tables(self, node: Node) -> list[Value]:
@@ -231,10 +234,20 @@ def _onward(node: Node, source: Source, request: Request) -> Request:
     )
 
 
+def _is_one_hot(value: Value) -> bool:
+    """Whether it is a test for equality, as numbers that may have been summed into bags or rearranged."""
+    while (node := value.node) and node.name in _KEEPING_ONE_HOT:
+        value = node.bodies[0].outputs[value.position] if node.name == "call" else node.inputs[0]
+    return node is not None and node.name == "eq"
+
+
 def _likely_sources(value: Value, node: Node, main: int) -> list[Source]:
     """For a node that mixes rows, the operands that seem to be the table."""
     if node.name == "reshape":
-        return [Source(node.inputs[0], (0,), 0)] if main == 0 and node.inputs[0].shape else []
+        axis = longest_source_axis(node, main) if value.size else None
+        return [] if axis is None else [Source(node.inputs[0], (axis,), axis)]
+    if node.name.startswith("scatter") and main == 0 and node.inputs[2].shape:
+        return [Source(node.inputs[0], (0,), 0), Source(node.inputs[2], (0,), 0)]
     length = value.shape[main : main + 1]
     is_window = window_of(value) is not None
     return [Source(x, (main,), main) for x in node.inputs if x.shape[main : main + 1] == length and not is_window]

@@ -13,7 +13,7 @@ from jax import lax
 
 from fnopt import compat
 from fnopt.sparse.rewrite.graph import Node, Value
-from fnopt.sparse.rewrite.index import Index, both, others, select
+from fnopt.sparse.rewrite.index import Index, both, extended, others, pick, select
 from fnopt.sparse.rewrite.step import Located, Source, Step, enumerating
 from fnopt.sparse.rows import as_ids
 
@@ -131,14 +131,14 @@ def _iota(value: Value, node: Node, axes: Axes, main: int) -> Step | None:
 def _random_bits(value: Value, node: Node, axes: Axes, main: int) -> Step | None:
     """Dropout on a table. JAX's default generator makes each entry from its position alone."""
     key, shape = node.inputs[0], value.shape
-    if key.shape or node.params["bit_width"] != 32 or value.size >= 2**32 or not compat.is_counter_based(key.aval):
+    if key.shape or node.params["bit_width"] > 32 or value.size >= 2**32 or not compat.is_counter_based(key.aval):
         return None
 
     def locate(index: Index, key: jax.Array) -> Located:
         place = jnp.zeros(index.batch, np.uint32)
         for axis, length in enumerate(shape):
             place = place * np.uint32(length) + jnp.asarray(index.ids[axis], np.uint32)
-        return [], lambda _: compat.random_bits_at(key, place)
+        return [], lambda _: compat.random_bits_at(key, place).astype(value.aval.dtype)
 
     return enumerating(Step([], locate, [key]), {axis: shape[axis] for axis in others(len(shape), axes)})
 
@@ -155,12 +155,21 @@ def _groups(before: Axes, after: Axes) -> list[tuple[list[int], list[int]]]:
     return groups
 
 
+def longest_source_axis(node: Node, axis: int) -> int | None:
+    """The longest of the axes that a reshape turns into this one."""
+    before = node.inputs[0].shape
+    found = [own for old, new in _groups(before, node.outputs[0].shape) if axis in new for own in old]
+    return max(found, key=lambda own: before[own], default=None)
+
+
 def _reshape(value: Value, node: Node, axes: Axes, main: int) -> Step | None:
-    """An id into merged axes becomes one for each. A row that is a part of one row, or of several, is not followed."""
+    """An id into merged axes becomes one for each."""
     before, after = node.inputs[0].shape, value.shape
     groups = [(old, new) for old, new in _groups(before, after) if set(new) & set(axes)]
-    if node.params["dimensions"] is not None or after[main] == 1 or any(new[-1] not in axes for _, new in groups):
+    if node.params["dimensions"] is not None or after[main] == 1:
         return None
+    if any(new[-1] not in axes for _, new in groups):
+        return _regrouping(value, node, axes, main)
     if any(math.prod(after[axis] for axis in new) >= 2**31 for _, new in groups):
         return None
     missing = {axis: after[axis] for _, new in groups for axis in new if axis not in axes}
@@ -175,9 +184,40 @@ def _reshape(value: Value, node: Node, axes: Axes, main: int) -> Step | None:
         rest = [after[axis] for axis in others(len(after), index.ids)]
         return [index.at(ids)], lambda rows: rows[0].reshape([*rows[0].shape[: index.rank], *rest])
 
-    own = max(next(old for old, new in groups if main in new), key=lambda axis: before[axis])
-    source = Source(node.inputs[0], tuple(axis for old, _ in groups for axis in old), own)
+    source = Source(node.inputs[0], tuple(axis for old, _ in groups for axis in old), longest_source_axis(node, main))
     return enumerating(Step([source], locate), missing)
+
+
+def _regrouping(value: Value, node: Node, axes: Axes, main: int) -> Step | None:
+    """A reshape that makes one row of a few, or a few of one, as for work on groups of columns."""
+    before, after, part = node.inputs[0].shape, value.shape, main + 1
+    if axes != tuple(range(part)) or len(before) < part or before[:main] != after[:main]:
+        return None
+    fewer, more = sorted((before[main], after[main]))
+    count, remainder = divmod(more, fewer)
+    if remainder or count > fewer:  # Otherwise the short axis counts tables, and not rows.
+        return None
+
+    def joining(index: Index) -> Located:
+        parts = extended(index, {part: count})
+        ids = {axis: parts.ids[axis] for axis in axes} | {main: parts.ids[main] * count + parts.ids[part]}
+
+        def finish(rows: list[jax.Array]) -> jax.Array:
+            batch = rows[0].shape[: index.rank]
+            return jnp.broadcast_to(rows[0], (*batch, count, *before[part:])).reshape(*batch, *after[part:])
+
+        return [parts.at(ids)], finish
+
+    def cutting(index: Index) -> Located:
+        ids = {**index.ids, main: index.ids[main] // count}
+
+        def finish(rows: list[jax.Array]) -> jax.Array:
+            parts = rows[0].reshape(*rows[0].shape[: index.rank], count, *after[part:])
+            return pick(parts, index.at({0: index.ids[main] % count}), ())
+
+        return [index.at(ids)], finish
+
+    return Step([Source(node.inputs[0], axes, main)], joining if after[main] == fewer else cutting)
 
 
 _UPDATES: dict[str, Callable[[Any, Any], Any]] = {

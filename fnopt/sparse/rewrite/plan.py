@@ -53,6 +53,7 @@ class Plan:
         lookups: The values to compute from rows.
         opened: The calls, loops and branches that have to be traced again.
         inlined: Those of them whose results are looked up.
+        has_empty_batch: It seems to look up an empty array of ids, in some table.
     """
 
     def __init__(self, program: Any, roles: Sequence[Role], differentiated: bool = True) -> None:
@@ -60,6 +61,7 @@ class Plan:
         while True:  # Tracing a `custom_jvp` rule takes time, so do it only for those that a lookup passes.
             self.graph = Graph(program, expanded)
             self.demand = Demand(self.graph, differentiated)
+            self.has_empty_batch = any(map(_is_empty_lookup, self.graph.nodes))
             self._decide(roles)
             if not (lacking := {id(node.eqn) for node in self.opened if node.omits_rule}):
                 break
@@ -92,7 +94,8 @@ class Plan:
                 demand.need(value, Need.GRADIENT, lookup)
         need, cause = demand.needs[value], demand.causes.get(value)
         may_score = need < Need.GRADIENT and max(shape, default=0) >= _FEWEST_SCORES
-        by_ids = [own for own in requests if own.by_ids and (may_score or not _is_score(shape, own))]
+        may_lack_ids = self.has_empty_batch and role.any_form  # Its constant rows may then be all that shows.
+        by_ids = [own for own in requests if (own.by_ids or may_lack_ids) and (may_score or not _is_score(shape, own))]
         depth = max((_row_axes(shape, request) for request in by_ids), default=0)
         if not depth:  # Constant rows and slices alone leave a parameter dense.
             cause = cause or next((lookup for own, lookup in requests.items() if own.gradient), None)
@@ -135,6 +138,12 @@ class Plan:
             return False
         is_table = any(own.by_ids for own in self.demand.requests[value])
         return is_table and value.shape[request.main] >= 2 * lookup.window.num_ids
+
+
+def _is_empty_lookup(node: Node) -> bool:
+    """For a lookup of no ids, JAX may make an empty array without reading the table."""
+    is_lookup = node.name == "gather" or (node.name == "broadcast_in_dim" and not node.inputs[0].shape)
+    return is_lookup and 0 in node.outputs[0].shape and node.outputs[0].is_inexact
 
 
 def _is_score(shape: tuple[int, ...], request: Request) -> bool:
