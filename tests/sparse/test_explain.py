@@ -36,7 +36,7 @@ def test_every_path_is_listed_with_its_kind():
         ("norm", lambda w, ids: jnp.linalg.norm(w) * 2),  # JAX has this trace already, from another line.
         ("slice", lambda w, ids: w[2:]),
         ("gather", lambda w, ids: w[:, ids]),
-        ("reshape", lambda w, ids: w.reshape(-1, 6)[ids]),
+        ("reshape", lambda w, ids: w.reshape(-1, 2)[ids]),
         ("dot_general", lambda w, ids: lax.map(lambda i: w @ w[i], ids)),
         ("reduce_sum", lambda w, ids: lax.cond(ids[0] > 0, lambda: w[ids].sum(), lambda: w.sum())),
     ],

@@ -45,8 +45,13 @@ def test_a_pooled_loss_equals_jax_and_never_writes_the_rows_out(pool):
         assert compiled.memory_analysis().temp_size_in_bytes < 0.8 * IDS.size * WIDTH * 4
 
 
-@pytest.mark.parametrize("pools", [POOLS, OTHERS], ids=["pools", "others"])
-def test_a_step_on_a_table_with_several_lookups_equals_the_dense_step(pools):
+@pytest.mark.parametrize(
+    ("pools", "backend"),
+    [(POOLS, "native"), (OTHERS, "native"), ({name: POOLS[name] for name in ("bag", "weighted")}, "xla")],
+    ids=["pools", "others", "bags on xla"],
+)
+def test_a_step_on_a_table_with_several_lookups_equals_the_dense_step(pools, backend, monkeypatch):
+    monkeypatch.setenv("FNOPT_BACKEND", backend)
     frozen = np.arange(ROWS) % 7 == 0
     rules = {"scatter": fnopt.sgd(1.0), "merged": fnopt.sgd(1.0, momentum=0.5), "masked": fnopt.sgd(1.0, momentum=0.5)}
     opt = fnopt.skip_nonfinite(fnopt.freeze(fnopt.by_path(rules), "scatter", rows=frozen))

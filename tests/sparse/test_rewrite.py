@@ -157,6 +157,8 @@ def test_rows_that_are_not_selected_put_no_nan_into_shared_parameters():
         (lambda E, i: E[i] + E[0], "array"),
         (lambda E, B, i: jnp.concatenate([E, B])[i], "array array"),
         (lambda S, i: S[0][i], "array"),
+        (lambda E, i: E.reshape(-1, 4)[i], "array"),
+        (lambda E, i: jax.vmap(lambda j: lax.dynamic_slice_in_dim(E, j, 3))(i), "array"),
     ],
 )
 def test_without_sparse_the_gradient_functions_keep_their_types(spelling, kinds):

@@ -76,6 +76,11 @@ def test_types_are_kept_and_sums_are_wide():
     assert fnopt.scale(Rows([0], [1], 1), 0.5).values.item() == 0.5
 
 
+def test_unscaling_float16_in_float32_keeps_small_values():
+    rows = Rows([0], np.float16([2**-12]), 1)
+    assert fnopt.scale(rows, np.float32(2**-15), dtype=jnp.float32).values.item() == 2**-27
+
+
 def test_ids_of_any_shape_and_size():
     assert Rows(np.array([[2**32], [1]]), np.ones((2, 1)), 2).to_dense().tolist() == [0, 1]
     assert Rows([], np.ones(0), 2).coalesce().to_dense().tolist() == [0, 0]
