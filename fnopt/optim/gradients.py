@@ -1,7 +1,6 @@
 """Matching a tree of gradients to the parameters, and choosing how each leaf is stepped."""
 
 import dataclasses
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -20,7 +19,6 @@ from fnopt.params.warning import warn
 from fnopt.sparse.causes import is_large_table
 from fnopt.sparse.rows import Rows, terms_of
 
-_LARGE_STACK = 2**22  # Entries. A pass over fewer takes a few milliseconds.
 _COUPLED = "it takes all that follows the first axis as one row"
 _EXACT = "`exact` can put off idle steps only for rows on the first axis"
 
@@ -91,8 +89,7 @@ def _whole_stack(leaf: Leaf, grad: Rows, param: jax.Array, state: State) -> int:
     leading, stored = grad.leading_shape, take(leaf, {leaf.path: param}, state)[0]
     coupling = [use.label for use in leaf.uses if use.stage.span(len(leaf.shape)) != "element"]
     coupling += [label for label, own in stored.slots.items() if any(x.shape != leaf.shape for x in own.values())]
-    is_large = is_large_table(grad.num_rows, leaf.shape) if coupling else math.prod(leaf.shape) >= _LARGE_STACK
-    if is_large and not leaf.dense_because:
+    if is_large_table(grad.num_rows, leaf.shape) and not leaf.dense_because:
         exact = [label for label in leaf.idles if label not in leaf.quiet]
         if coupling or exact:
             warn(
