@@ -107,7 +107,15 @@ class Emitter:
                 rows, self._rows[key] = stop.value, (index, stop.value)
                 continue
             arrays = tuple((axis, id(ids)) for axis, ids in sorted(index.ids.items()))
-            key = (value, request and request.gradient, arrays, id(index.mask), index.rank, id(index.fill))
+            key = (
+                value,
+                request and request.gradient,
+                arrays,
+                id(index.mask),
+                index.rank,
+                id(index.fill),
+                id(index.found),
+            )
             rows = self._rows[key][1] if key in self._rows else None
             if rows is None:
                 stack.append((key, index, self._read(value, request, index)))
@@ -152,7 +160,7 @@ class Emitter:
 
 
 def _arrays(index: Index) -> dict[str, Any]:
-    return {"ids": dict(index.ids), "mask": index.mask}
+    return {"ids": dict(index.ids), "mask": index.mask, "found": index.found}
 
 
 def _table_rows(table: jax.Array, leading: tuple[int, ...], index: Index) -> jax.Array:

@@ -19,17 +19,18 @@ class Index(NamedTuple):
     All ids are in range. They and `mask` have `rank` axes and broadcast against each other, and the rows too
     may keep a batch axis of length 1 along which they do not vary. Where `mask` is false no gradient flows
     and no row is touched. A real row is still read there: zeros could turn a norm's gradient into NaN.
-    Only an array that is at hand can be given a `fill` to return there instead.
+    Only an array that is at hand can be given a `fill`, to return where `found` is false.
     """
 
     ids: Mapping[int, Any]
     mask: Any
     rank: int
     fill: Any = None
+    found: Any = None
 
     @property
     def batch(self) -> tuple[int, ...]:
-        arrays = [*self.ids.values(), *([] if self.mask is None else [self.mask])]
+        arrays = [*self.ids.values(), *(flags for flags in (self.mask, self.found) if flags is not None)]
         return np.broadcast_shapes((1,) * self.rank, *map(np.shape, arrays))
 
     @property
@@ -61,7 +62,8 @@ def extended(index: Index, lengths: Mapping[int, int]) -> Index:
     rank, ids = index.rank + len(lengths), {axis: padded(own) for axis, own in index.ids.items()}
     for place, (axis, length) in enumerate(lengths.items(), index.rank):
         ids[axis] = np.arange(length, dtype=np.int32).reshape([-1 if i == place else 1 for i in range(rank)])
-    return Index(ids, None if index.mask is None else padded(index.mask), rank, index.fill)
+    mask, found = jax.tree.map(padded, (index.mask, index.found))
+    return Index(ids, mask, rank, index.fill, found)
 
 
 def restored(rows: jax.Array, index: Index, lengths: Mapping[int, int]) -> jax.Array:
@@ -75,15 +77,16 @@ def restored(rows: jax.Array, index: Index, lengths: Mapping[int, int]) -> jax.A
 def take(array: Any, index: Index, is_perturbed: bool = False) -> jax.Array:
     """The rows of an array that is at hand. The mask matters only if it `is_perturbed`."""
     axes = sorted(index.ids)
-    if index.mask is not None and axes and (is_perturbed or index.fill is not None):
-        ids = [jnp.broadcast_to(index.ids[axis], index.batch) for axis in axes]
-        touched = jnp.where(index.mask, ids[0], -1)
-        if index.fill is None:
-            return _masked_gather(tuple(axes), array, ids, touched)
-        return _gather(axes, array, [touched, *ids[1:]], mode="fill", fill_value=index.fill)
+    mask = index.mask if is_perturbed else None
+    if axes and (mask is not None or index.found is not None):
+        first, *rest = (jnp.broadcast_to(index.ids[axis], index.batch) for axis in axes)
+        first = first if index.found is None else jnp.where(index.found, first, -1)
+        if mask is None:
+            return _gather(axes, array, [first, *rest], index.fill)
+        return _masked_gather(tuple(axes), index.fill, array, [first, *rest], jnp.where(mask, first, -1))
     if axes == list(range(len(axes))) and _are_all(index, array.shape):
         return array.reshape(Index(index.ids, None, index.rank).batch + array.shape[len(axes) :])
-    return _gather(axes, jnp.asarray(array), [index.ids[axis] for axis in axes], mode="promise_in_bounds")
+    return _gather(axes, jnp.asarray(array), [index.ids[axis] for axis in axes])
 
 
 def _are_all(index: Index, shape: tuple[int, ...]) -> bool:
@@ -99,7 +102,8 @@ def _are_all(index: Index, shape: tuple[int, ...]) -> bool:
     return True
 
 
-def _gather(axes: Sequence[int], array: Any, ids: Sequence[Any], **options: Any) -> jax.Array:
+def _gather(axes: Sequence[int], array: Any, ids: Sequence[Any], fill: float | None = None) -> jax.Array:
+    options: dict[str, Any] = {"mode": "promise_in_bounds"} if fill is None else {"mode": "fill", "fill_value": fill}
     mesh, chosen = mesh_of((array, ids)), dict(zip(axes, ids))
     if mesh and mesh.explicit_axes:
         options["out_sharding"] = NamedSharding(mesh, PartitionSpec())
@@ -109,16 +113,15 @@ def _gather(axes: Sequence[int], array: Any, ids: Sequence[Any], **options: Any)
     return jnp.moveaxis(rows, range(first, first + rank), range(rank))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _masked_gather(axes: tuple[int, ...], array: Any, ids: list[Any], touched: Any) -> jax.Array:
-    return _gather(axes, array, ids, mode="promise_in_bounds")
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _masked_gather(axes: tuple[int, ...], fill: float | None, array: Any, ids: list[Any], touched: Any) -> jax.Array:
+    return _gather(axes, array, ids, fill)
 
 
 @_masked_gather.defjvp
-def _masked_gather_jvp(axes: tuple[int, ...], primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _masked_gather_jvp(axes: tuple[int, ...], fill: float | None, primals: Any, tangents: Any) -> tuple[Any, Any]:
     array, ids, touched = primals
-    rows = _gather(axes, array, ids, mode="promise_in_bounds")
-    return rows, _gather(axes, tangents[0], [touched, *ids[1:]], mode="fill", fill_value=0)
+    return _gather(axes, array, ids, fill), _gather(axes, tangents[0], [touched, *ids[1:]], 0)
 
 
 def select(mask: Any, rows: Any, otherwise: Any) -> jax.Array:

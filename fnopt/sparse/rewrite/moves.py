@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -27,9 +27,14 @@ def _within(ids: Any, length: int) -> tuple[Any, Any]:
     return nearest, nearest == ids
 
 
-def _joined(found: Sequence[Any], rows: list[jax.Array]) -> jax.Array:
+def _joined(index: Index, parts: Sequence[Value], ids: Sequence[Mapping[int, Any]], found: Sequence[Any]) -> Located:
     """For each id the row of the part that it was `found` in."""
-    return functools.reduce(lambda rest, part: select(*part, rest), zip(found[1:], rows[1:]), rows[0])
+    if all(ids) and all(part.node is None and part.perturbed for part in parts):
+        # A table gives zeros for the others' ids as it is read. Unlike a select, a sum costs the gradient no pass.
+        indices = [index.at(part_ids)._replace(fill=0, found=where) for part_ids, where in zip(ids, found)]
+        return indices, functools.partial(functools.reduce, jnp.add)
+    indices = [index.at(part_ids, where) for part_ids, where in zip(ids, found)]
+    return indices, lambda rows: functools.reduce(lambda rest, x: select(*x, rest), zip(found[1:], rows[1:]), rows[0])
 
 
 def _concatenate(value: Value, node: Node, axes: Axes, main: int) -> Step | None:
@@ -39,8 +44,7 @@ def _concatenate(value: Value, node: Node, axes: Axes, main: int) -> Step | None
 
     def locate(index: Index) -> Located:
         ids, found = zip(*(_within(index.ids[axis] - at, part.shape[axis]) for at, part in zip(offsets, parts)))
-        indices = [index.at({**index.ids, axis: own}, where) for own, where in zip(ids, found)]
-        return indices, functools.partial(_joined, found)
+        return _joined(index, parts, [{**index.ids, axis: part_ids} for part_ids in ids], found)
 
     return Step([Source(part, axes, main) for part in parts], locate)
 
@@ -55,7 +59,7 @@ def _stack(value: Value, node: Node, axes: Axes, main: int) -> Step | None:
         if is_range and which.size in which.shape:
             return _in_turn(index.at(ids), which)
         found = [which == i for i in range(len(node.inputs))]
-        return [index.at(ids, where) for where in found], functools.partial(_joined, found)
+        return _joined(index, node.inputs, [ids] * len(found), found)
 
     if main == new:
         return None

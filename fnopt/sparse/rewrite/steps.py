@@ -111,7 +111,7 @@ def window_step(window: Window, axes: tuple[int, ...], row: int) -> Step:
         source = index.at({axis: _ids(window, axis, index, starts) for axis in indexed}, found)
         fills = window.mode == Mode.FILL_OR_DROP
         if fills and window.operand.node is None and index.mask is None:  # A bag is then still summed as it is read.
-            source, found = source._replace(fill=window.fill), None
+            source, found = source._replace(mask=None, fill=window.fill, found=found), None
 
         def finish(rows: list[jax.Array]) -> jax.Array:
             result = _columns(rows[0], index.rank, window, local, starts)
