@@ -85,7 +85,17 @@ def pruned(program: Any) -> Any:
 
 def is_counter_based(key_type: Any) -> bool:
     """Whether `random_bits_at` agrees with `jax.random.bits` for keys of this type."""
-    return str(key_type.dtype) == "key<fry>" and jax.threefry_partitionable.value
+    return str(key_type.dtype) == "key<fry>" and is_threefry_partitionable()
+
+
+def is_threefry_partitionable() -> bool:
+    """Whether each shard of a random array can be drawn without the others."""
+    return jax.threefry_partitionable.value
+
+
+def key_impl_name(keys: jax.Array) -> str:
+    """The name of the keys' PRNG implementation. For one that JAX did not define, only the `repr` has it."""
+    return repr(jax.random.key_impl(keys)).removeprefix("PRNGSpec(").strip("')")
 
 
 def random_bits_at(key: jax.Array, places: jax.Array) -> jax.Array:
@@ -105,6 +115,17 @@ def type_of(aval: Any) -> jax.ShapeDtypeStruct:
     sharding = None if aval.sharding.mesh.empty else aval.sharding
     options = {"sharding": sharding, "weak_type": aval.weak_type, "manual_axis_type": aval.manual_axis_type}
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype, **options)
+
+
+def varying_axes(value: jax.Array | jax.ShapeDtypeStruct) -> frozenset[str]:
+    """The axes of an enclosing `shard_map` along which a value differs between devices."""
+    manual = (value if isinstance(value, jax.ShapeDtypeStruct) else jax.typeof(value)).manual_axis_type
+    return manual.varying if manual else frozenset()
+
+
+def is_exporting(context: mlir.LoweringRuleContext) -> bool:
+    """Whether the code being lowered is for `jax.export`."""
+    return context.module_context.lowering_parameters.for_export
 
 
 def not_inlined(results: Any) -> Any:
@@ -169,7 +190,7 @@ def propagation_barrier(array: jax.Array) -> jax.Array:
 def _lower_barrier(context: mlir.LoweringRuleContext, array: Any) -> list[Any]:
     module = context.module_context
     is_partitioned = jax.config.jax_use_shardy_partitioner and devices_sharing(module.axis_context) != 1
-    if not is_partitioned or module.lowering_parameters.for_export:
+    if not is_partitioned or is_exporting(context):
         return [array]
     return [sdy.PropagationBarrierOp(array, mlir.i32_attr(int(sdy.PropagationDirection.NONE))).result]
 

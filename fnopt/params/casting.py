@@ -1,13 +1,15 @@
-"""Giving a value a parameter's dtype without silently changing what it means."""
+"""Casting a value to a parameter's dtype, with an error or a warning where JAX would silently change it."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from fnopt.params import dicts, objects
-from fnopt.params.paths import is_array
+from fnopt.params.paths import AnyArray, PyTree, is_array
 from fnopt.params.warning import warn
 
 _KINDS = (jnp.integer, jnp.floating, jnp.complexfloating)
@@ -15,8 +17,8 @@ _HOST_TYPES = (np.ndarray, np.integer)
 _RANGES = {"i": range(-(2**31), 2**31), "u": range(2**32)}
 
 
-def cast(path: str, value: Any, dtype: Any = None) -> Any:
-    """`value` as an array of `dtype`, or of its own dtype as JAX holds it. Host values stay on the host.
+def cast(path: str, value: object, dtype: Any = None) -> Any:
+    """`value` as an array of `dtype`, by default the one that JAX would give it. Host values stay on the host.
 
     Floats are rounded, but fractions, imaginary parts and high bits of integers are never dropped.
     """
@@ -31,8 +33,8 @@ def cast(path: str, value: Any, dtype: Any = None) -> Any:
     return array.astype(dtype)
 
 
-def check_fits(path: str, value: Any, dtype: Any) -> None:
-    """Raise if `value` holds host integers that would wrap round in the integer type `dtype`."""
+def check_fits(path: str, value: object, dtype: Any) -> None:
+    """Raise if `value` holds host integers that would overflow the integer type `dtype`."""
     if not isinstance(value, np.ndarray | np.generic) or value.dtype == dtype or not value.size:
         return
     if jnp.issubdtype(value.dtype, jnp.integer) and jnp.issubdtype(dtype, jnp.integer):
@@ -44,18 +46,18 @@ def check_fits(path: str, value: Any, dtype: Any) -> None:
             )
 
 
-def would_wrap(value: Any) -> bool:
+def would_wrap(value: object) -> bool:
     """Whether `value` holds 64-bit NumPy integers that JAX would silently cut to 32 bits."""
     if not isinstance(value, _HOST_TYPES) or value.itemsize != 8 or not (fitting := _RANGES.get(value.dtype.kind)):
         return False
-    # The `arg` forms take a third of the time, which counts at every step.
+    # This runs at every step, and `argmin` and `argmax` take a third of the time of `min` and `max`.
     array = np.asarray(value)
     fits = not array.size or (array.item(int(array.argmin())) in fitting and array.item(int(array.argmax())) in fitting)
     return not fits and jax.dtypes.canonicalize_dtype(value.dtype) != value.dtype
 
 
-def wide_integers(args: Any, kwargs: Any) -> dict[str, Any]:
-    """The arrays among a call's arguments for which `would_wrap` holds, by where they are."""
+def wide_integers(args: Sequence[PyTree], kwargs: Mapping[str, PyTree]) -> dict[str, np.ndarray]:
+    """The arrays among a call's arguments for which `would_wrap` holds, under names such as `Argument 1['ids']`."""
     return {
         name + jax.tree_util.keystr(keys): array
         for name, value in [*((f"Argument {i + 1}", value) for i, value in enumerate(args)), *kwargs.items()]
@@ -65,8 +67,8 @@ def wide_integers(args: Any, kwargs: Any) -> dict[str, Any]:
     }
 
 
-def warn_of_wrapping(where: str, value: Any) -> None:
-    """Name an entry of `value`, for which `would_wrap` holds."""
+def warn_of_wrapping(where: str, value: np.ndarray) -> None:
+    """Warn of the first entry of `value` that overflows 32 bits. `would_wrap(value)` must hold."""
     value = np.ravel(value)
     narrow = value.astype(jax.dtypes.canonicalize_dtype(value.dtype))
     first = np.argmax(narrow != value)
@@ -76,7 +78,7 @@ def warn_of_wrapping(where: str, value: Any) -> None:
     )
 
 
-def _host_array(path: str, value: Any) -> Any:
+def _host_array(path: str, value: object) -> AnyArray:
     if isinstance(value, list | tuple) and any(isinstance(x, jax.Array) for x in value):
         return jnp.asarray(value)
     array = np.asarray(value)
@@ -85,8 +87,8 @@ def _host_array(path: str, value: Any) -> Any:
     return array
 
 
-def _kind(dtype: Any) -> int:
-    """A rank such that each kind of number can stand for those before it."""
+def _kind(dtype: DTypeLike) -> int:
+    """0 for bool and integers, 1 for floats, 2 for complex and 3 for the rest. A cast to a lower kind is lossy."""
     if dtype == np.bool_:
         return 0
     return next((rank for rank, kind in enumerate(_KINDS) if jnp.issubdtype(dtype, kind)), len(_KINDS))

@@ -13,9 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.typing import DTypeLike
 
+from fnopt import compat
 from fnopt.params import casting, paths, placement
 from fnopt.params.initializers import Initializer, glorot
+from fnopt.params.paths import AnyArray
 from fnopt.params.tree import Params
 
 Shape = int | Sequence[int]
@@ -36,7 +39,7 @@ class Collection:
     (100, 8)
     """
 
-    def __init__(self, key: jax.Array | int, dtype: Any = None) -> None:
+    def __init__(self, key: jax.Array | int, dtype: DTypeLike | None = None) -> None:
         self._key, self._dtype = _typed_key(key), dtype
         self._recipes: dict[str, _Recipe] = {}  # Shared with every sub-collection.
         self._open("")
@@ -49,14 +52,14 @@ class Collection:
     @property
     def tables(self) -> list[str]:
         """The paths from `add_table`, here and below, as `save` takes them."""
-        return [path for path, recipe in self._own().items() if recipe.is_table]
+        return [path for path, recipe in self._recipes_here().items() if recipe.is_table]
 
     def add(
         self,
         name: str | None,
         shape: Shape,
         init: Any = None,
-        dtype: Any = None,
+        dtype: DTypeLike | None = None,
         *,
         sharding: NamedSharding | None = None,
     ) -> str:
@@ -78,7 +81,7 @@ class Collection:
         rows: int,
         dim: Shape,
         init: Any = None,
-        dtype: Any = None,
+        dtype: DTypeLike | None = None,
         *,
         sharding: NamedSharding | None = None,
     ) -> str:
@@ -99,21 +102,27 @@ class Collection:
 
     def build(self) -> Params:
         """The parameters declared here and below, under their full paths. Each call makes new arrays."""
-        return Params({path: recipe.create(path, self._key) for path, recipe in self._own().items()})
+        return Params({path: recipe.create(path, self._key) for path, recipe in self._recipes_here().items()})
 
     def __repr__(self) -> str:
         where = f" at {self._path!r}" if self._path else ""
-        return f"Collection({paths.listing(self._own())}){where}"
+        return f"Collection({paths.listing(self._recipes_here())}){where}"
 
     def _open(self, path: str) -> None:
         self._path, self._names, self._sub_names = path, _Names(), _Names()
 
-    def _own(self) -> dict[str, "_Recipe"]:
+    def _recipes_here(self) -> dict[str, "_Recipe"]:
         start = self._path and self._path + "/"
         return {path: recipe for path, recipe in self._recipes.items() if path.startswith(start)}
 
     def _declare(
-        self, name: str | None, shape: tuple[Any, ...], init: Any, dtype: Any, sharding: Any, is_table: bool
+        self,
+        name: str | None,
+        shape: tuple[Any, ...],
+        init: Any,
+        dtype: DTypeLike | None,
+        sharding: NamedSharding | None,
+        is_table: bool,
     ) -> str:
         name = self._names.propose(name)
         path = paths.join(self._path, name)
@@ -154,6 +163,8 @@ class _Names:
 
 @dataclasses.dataclass(frozen=True)
 class _Recipe:
+    """A declared parameter: all that is needed to create it."""
+
     shape: tuple[int, ...]
     dtype: np.dtype
     init: Any  # A function, or an array that is a scalar or has `shape`.
@@ -188,7 +199,7 @@ def _draw(init: Initializer, key: jax.Array, shape: tuple[int, ...], dtype: np.d
 def _draw_in_shards(
     init: Initializer, key: jax.Array, shape: tuple[int, ...], dtype: np.dtype, sharding: NamedSharding
 ) -> jax.Array:
-    if not jax.config.jax_threefry_partitionable:  # pyright: ignore[reportAttributeAccessIssue]
+    if not compat.is_threefry_partitionable():
         raise ValueError("Drawing an array in its shards needs jax_threefry_partitionable, which is off.")
     impl = jax.random.key_impl(key)
 
@@ -244,11 +255,13 @@ def _checked_shape(path: str, shape: tuple[Any, ...]) -> tuple[int, ...]:
     return lengths
 
 
-def _checked_init(path: str, init: Any, shape: tuple[int, ...], dtype: Any) -> tuple[Any, np.dtype]:
-    """`init` as a function or an array of its own, and the parameter's dtype."""
+def _checked_init(
+    path: str, init: Any, shape: tuple[int, ...], dtype: DTypeLike | None
+) -> tuple[Initializer | AnyArray, np.dtype]:
+    """`init` as a function, or as an array that the caller cannot change, and the parameter's dtype."""
     if dtype is None:
-        has_own_dtype = paths.is_array(init) and init.shape
-        dtype = init.dtype if has_own_dtype else np.float32
+        init_has_dtype = paths.is_array(init) and init.shape
+        dtype = init.dtype if init_has_dtype else np.float32
     dtype = np.dtype(jax.dtypes.canonicalize_dtype(dtype))
     if callable(init):
         found = _traced_shape(path, init, shape, dtype)

@@ -1,6 +1,7 @@
-"""Subclasses of `dict` as containers. JAX takes one for a leaf unless its class is registered.
+"""Treating every subclass of `dict` as a pytree node. JAX takes one for a leaf unless its class is registered.
 
-Registering the caller's class would change what `jax.tree` does with it everywhere, so a node stands in for it.
+Registering the caller's class would change what `jax.tree` does with it everywhere. So `registered` replaces each such
+dict with a `StandIn`, whose class is registered and which can rebuild the original.
 """
 
 import dataclasses
@@ -12,12 +13,12 @@ import jax
 
 from fnopt.params.objects import key_of
 
-Stop = Callable[[Any], bool] | None
+IsLeaf = Callable[[Any], bool] | None
 
 
 @dataclasses.dataclass(frozen=True)
 class _Blank:
-    """A dict less its values. It is rebuilt without its own methods, which may take other arguments or refuse."""
+    """All of a dict but its values. `fill` bypasses the subclass's methods, which may differ from dict's or raise."""
 
     kind: type
     keys: tuple[Hashable, ...]
@@ -32,14 +33,14 @@ class _Blank:
     def of(cls, node: dict[Any, Any]) -> "_Blank":
         state: Any = object.__getstate__(node)
         namespace, slots = state if isinstance(state, tuple) else (state, {})
-        is_own = bool(type(node).__dictoffset__) and vars(node) is node
-        found = {} if is_own else {**(namespace or {}), **slots}
+        is_own_namespace = bool(type(node).__dictoffset__) and vars(node) is node
+        found = {} if is_own_namespace else {**(namespace or {}), **slots}
         if isinstance(node, defaultdict):
             found["default_factory"] = node.default_factory
         mirrored = tuple(name for name in found if name in node and dict.__getitem__(node, name) is found[name])
         attributes = {name: value for name, value in found.items() if name not in mirrored}
         keys = tuple(_base(type(node)).keys(node))
-        return cls(type(node), keys, is_own, mirrored, attributes, key_of(attributes or None))
+        return cls(type(node), keys, is_own_namespace, mirrored, attributes, key_of(attributes or None))
 
     def fill(self, values: Iterable[Any]) -> dict[Any, Any]:
         base, items = _base(self.kind), dict(zip(self.keys, values))
@@ -73,7 +74,7 @@ class StandIn(dict[Any, Any]):
         return [(jax.tree_util.DictKey(key), value) for key, value in self.items()], self._blank
 
     @classmethod
-    def tree_unflatten(cls, blank: _Blank, values: Iterable[Any]) -> Any:
+    def tree_unflatten(cls, blank: _Blank, values: Iterable[Any]) -> dict[Any, Any]:
         return cls(blank, values)
 
 
@@ -82,7 +83,7 @@ class _OneWay(StandIn):
     """A stand-in whose structure unflattens to the original class."""
 
     @classmethod
-    def tree_unflatten(cls, blank: _Blank, values: Iterable[Any]) -> Any:
+    def tree_unflatten(cls, blank: _Blank, values: Iterable[Any]) -> dict[Any, Any]:
         return blank.fill(values)
 
 
@@ -92,24 +93,24 @@ def stand_in(node: dict[Any, Any], change: Callable[[Any], Any], kind: type[Stan
     return kind(blank, (change(dict.__getitem__(node, key)) for key in blank.keys))
 
 
-def registered(tree: Any, stop: Stop = None, *, one_way: bool = False) -> Any:
+def registered(tree: Any, stop: IsLeaf = None, *, one_way: bool = False) -> Any:
     """`tree` with a stand-in for each dict that JAX takes for a leaf, other than those for which `stop` holds.
 
     With `one_way`, whatever JAX rebuilds from the result has the original classes again.
     """
 
-    def is_hidden(leaf: Any) -> bool:
+    def is_unregistered(leaf: object) -> bool:
         return isinstance(leaf, dict) and not (stop and stop(leaf))
 
     def replaced(node: dict[Any, Any]) -> StandIn:
         return stand_in(node, lambda value: registered(value, stop, one_way=one_way), _OneWay if one_way else StandIn)
 
     leaves, structure = jax.tree.flatten(tree, stop)
-    if not any(map(is_hidden, leaves)):
+    if not any(map(is_unregistered, leaves)):
         return tree
-    return structure.unflatten([replaced(leaf) if is_hidden(leaf) else leaf for leaf in leaves])
+    return structure.unflatten([replaced(leaf) if is_unregistered(leaf) else leaf for leaf in leaves])
 
 
-def flatten(tree: Any, stop: Stop = None) -> tuple[list[Any], Any]:
+def flatten(tree: Any, stop: IsLeaf = None) -> tuple[list[Any], Any]:
     """As `jax.tree.flatten`, but it enters every subclass of `dict`."""
     return jax.tree.flatten(registered(tree, stop, one_way=True), stop)

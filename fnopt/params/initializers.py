@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 Initializer = Callable[[jax.Array, tuple[int, ...], Any], Any]
 
@@ -42,12 +43,12 @@ def glorot(gain: float = 1.0, *, per_row: bool = False) -> Initializer:
     return _Glorot(float(gain), per_row)
 
 
-# These are values, unlike closures, so that equal initializers share one compilation.
+# These compare by value, as closures do not, so that equal initializers share one compilation.
 @dataclasses.dataclass(frozen=True)
 class _Uniform:
     bound: float
 
-    def __call__(self, key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
+    def __call__(self, key: jax.Array, shape: Sequence[int], dtype: DTypeLike = jnp.float32) -> jax.Array:
         return jax.random.uniform(key, shape, dtype, -self.bound, self.bound)
 
 
@@ -56,7 +57,7 @@ class _Glorot:
     gain: float
     per_row: bool
 
-    def __call__(self, key: jax.Array, shape: Sequence[int], dtype: Any = jnp.float32) -> jax.Array:
+    def __call__(self, key: jax.Array, shape: Sequence[int], dtype: DTypeLike = jnp.float32) -> jax.Array:
         dims = tuple(shape[1:] if self.per_row else shape) or (1,)
         fan = dims[0] * dims[1] * (dims[2] + dims[3]) / 2 if len(dims) == 4 else sum(dims) / len(dims)
         return _Uniform(self.gain * math.sqrt(3 / (fan or 1)))(key, shape, dtype)

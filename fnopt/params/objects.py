@@ -1,6 +1,8 @@
 """Comparing any Python object by value, and separating it from the arrays in it.
 
-`pickle` does the work: it knows attributes, slots, containers and cycles. Its bytes never leave the process.
+This lets an object that is not a pytree be an argument of a jitted function: its arrays are traced, and the rest is
+part of the cache key. `pickle` walks the object, since it knows attributes, slots, containers and cycles. The pickled
+bytes never leave the process.
 """
 
 import contextlib
@@ -19,8 +21,8 @@ import numpy as np
 _COMMON = frozenset({str, int, bool, bytes, type(None), types.FunctionType})
 
 
-def is_atom(value: Any) -> bool:
-    """Whether a value is not looked into: a function, a class, a module, or one with a hash of its own."""
+def is_atom(value: object) -> bool:
+    """Whether a value is compared whole: a function, a class, a module, or an object that defines `__hash__`."""
     kind = type(value)
     if kind in _COMMON or isinstance(value, type | types.ModuleType):
         return True
@@ -33,7 +35,7 @@ def is_atom(value: Any) -> bool:
     return kind.__hash__ is not object.__hash__ or kind is object or (callable(value) and hasattr(value, "__name__"))
 
 
-def _hash(value: Any) -> int | None:
+def _hash(value: object) -> int | None:
     try:
         return hash(value)
     except TypeError:
@@ -45,8 +47,8 @@ class Atom:
 
     __slots__ = ("_key", "value")
 
-    def __init__(self, value: Any) -> None:
-        self.value = value
+    def __init__(self, value: object) -> None:
+        self.value: Any = value
         if isinstance(value, float | complex | np.inexact):  # NaN is to equal itself, and -0.0 is not 0.0.
             self._key = type(value), repr(value)
         else:  # The hash is kept because the value may be changed in place.
@@ -60,7 +62,7 @@ class Atom:
 
 
 class Shell(NamedTuple):
-    """An object less its arrays. Two are equal if the objects were, at the time they were taken apart."""
+    """An object with its arrays taken out. Two are equal if the objects were, when `take_apart` saw them."""
 
     pickled: bytes
     atoms: tuple[Atom, ...]
@@ -70,7 +72,7 @@ class Shell(NamedTuple):
         return _Unpickler(self, arrays).load()
 
 
-def take_apart(value: Any) -> tuple[Shell, list[Any]]:
+def take_apart(value: object) -> tuple[Shell, list[Any]]:
     """An object's shell, and the numeric arrays in it."""
     file = io.BytesIO()
     pickler = _Pickler(file)
@@ -78,19 +80,19 @@ def take_apart(value: Any) -> tuple[Shell, list[Any]]:
     return Shell(file.getvalue(), tuple(pickler.atoms)), pickler.arrays
 
 
-def arrays_in(value: Any) -> list[Any]:
+def arrays_in(value: object) -> list[Any]:
     return [] if is_atom(value) else take_apart(value)[1]
 
 
-def key_of(value: Any) -> Hashable:
-    """A snapshot that is equal for equal values, the entries of their arrays included."""
+def key_of(value: object) -> Hashable:
+    """A hashable snapshot of a value, its arrays' entries included. Equal values give equal snapshots."""
     if is_atom(value):
         return Atom(value)
     shell, arrays = take_apart(value)
     return shell, *map(_entries, arrays)
 
 
-def _entries(array: Any) -> Hashable:
+def _entries(array: jax.Array | np.ndarray) -> Hashable:
     if isinstance(array, jax.core.Tracer):
         return object()
     is_key = jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
@@ -103,8 +105,8 @@ def _is_numeric_array(value: Any) -> bool:
     return isinstance(value, jax.Array)
 
 
-def _set_aside(is_array: bool, index: int) -> Any:
-    """Stands in the bytes for an array or an atom. `_Unpickler` supplies the real function."""
+def _placeholder(is_array: bool, index: int) -> Any:
+    """A call to this is pickled in place of each array or atom. `_Unpickler` swaps in a function that returns it."""
 
 
 class _Pickler(pickle.Pickler):
@@ -114,16 +116,16 @@ class _Pickler(pickle.Pickler):
         self.atoms: list[Atom] = []
 
     def reducer_override(self, obj: Any) -> Any:
-        if obj is _set_aside:
+        if obj is _placeholder:
             return NotImplemented
         if _is_numeric_array(obj):
             self.arrays.append(obj)
-            return _set_aside, (True, len(self.arrays) - 1)
+            return _placeholder, (True, len(self.arrays) - 1)
         with contextlib.suppress(Exception):  # Locks, files and devices refuse to be pickled, each in its own way.
             if not is_atom(obj) and isinstance(recipe := obj.__reduce_ex__(4), tuple):
                 return recipe
         self.atoms.append(Atom(obj))
-        return _set_aside, (False, len(self.atoms) - 1)
+        return _placeholder, (False, len(self.atoms) - 1)
 
 
 class _Unpickler(pickle.Unpickler):

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -16,14 +16,14 @@ from jax.tree_util import DictKey
 
 from fnopt.params import dicts, paths
 from fnopt.params.casting import check_fits
-from fnopt.params.paths import PyTree
+from fnopt.params.paths import AnyArray, PyTree, PyTreeDef
 
 
 class Slot(NamedTuple):
     """Where one array lies in its buffer. `offset` and `padding` count elements."""
 
     path: str
-    dtype: Any
+    dtype: np.dtype
     shape: tuple[int, ...]
     offset: int
     padding: int
@@ -35,10 +35,17 @@ class Slot(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Layout:
-    """Everything about a packed tree except its numbers. `slots` is sorted by path."""
+    """Everything about a packed tree except its arrays' values.
+
+    Attributes:
+        slots: Where each array lies, sorted by path.
+        structure: The structure of the tree that was packed.
+        order: The paths of all its leaves, in the tree's order.
+        statics: The leaves that are not arrays, with their paths.
+    """
 
     slots: tuple[Slot, ...]
-    structure: Any
+    structure: PyTreeDef
     order: tuple[str, ...]
     statics: tuple[tuple[str, Any], ...]
 
@@ -55,8 +62,8 @@ class Layout:
         return f"Layout({paths.listing(self.by_path, limit=3)})"
 
 
-class _Store(abc.ABC):
-    """The read interface of a packed tree, whether its arrays are joined or apart."""
+class _PackedBase(abc.ABC):
+    """What `Packed` and `Opened` share: reading arrays by path, from flat buffers or from separate arrays."""
 
     _layout: Layout
     _children: dict[str, Any]
@@ -105,7 +112,7 @@ class _Store(abc.ABC):
     def __len__(self) -> int:
         return len(self._layout.slots)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError("Packed is immutable. Unpack it, change the tree, and pack it again.")
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -124,7 +131,7 @@ class _Store(abc.ABC):
 
 
 @jax.tree_util.register_pytree_with_keys_class
-class Packed(_Store):
+class Packed(_PackedBase):
     """What `pack` returns: a pytree whose only leaves are its buffers, one per dtype.
 
     `packed[path]` reads one array and `packed.unpack()` all of them. Iterating gives the paths.
@@ -151,7 +158,7 @@ class Packed(_Store):
 
 
 @jax.tree_util.register_pytree_with_keys_class
-class Opened(_Store):
+class Opened(_PackedBase):
     """A `Packed` whose leaves are the separate arrays. A loss sees this while it is differentiated."""
 
     @property
@@ -190,13 +197,13 @@ def pack(params: PyTree, align: int = 1) -> Packed:
     return Packed(layout, _join_all(arrays, layout))
 
 
-def is_packed(node: Any) -> bool:
+def is_packed(node: object) -> bool:
     return isinstance(node, Packed)
 
 
-def is_store(node: Any) -> bool:
-    """Whether a node is a `Packed`, opened or not."""
-    return isinstance(node, _Store)
+def is_store(node: object) -> bool:
+    """Whether a node is a `Packed` or an `Opened`."""
+    return isinstance(node, _PackedBase)
 
 
 def open_packed(tree: PyTree) -> PyTree:
@@ -205,7 +212,7 @@ def open_packed(tree: PyTree) -> PyTree:
     Without the barrier XLA fuses each slice into its readers, which is slower than not packing.
     """
 
-    def split(node: Any) -> Any:
+    def split(node: PyTree) -> PyTree:
         return Opened(node._layout, _barrier(node._read_all())) if is_packed(node) else node
 
     return _map_nodes(split, tree, Packed)
@@ -214,7 +221,7 @@ def open_packed(tree: PyTree) -> PyTree:
 def close_packed(tree: PyTree) -> PyTree:
     """The inverse of `open_packed`. It also joins a gradient, where a missing part counts as zeros."""
 
-    def join(node: Any) -> Any:
+    def join(node: PyTree) -> PyTree:
         if not isinstance(node, Opened):
             return node
         arrays = {slot.path: _dense(node._read(slot), slot) for slot in node._layout.slots}
@@ -223,14 +230,14 @@ def close_packed(tree: PyTree) -> PyTree:
     return _map_nodes(join, tree, Opened)
 
 
-def _map_nodes(function: Any, tree: PyTree, kind: type) -> PyTree:
+def _map_nodes(function: Callable[[PyTree], PyTree], tree: PyTree, kind: type) -> PyTree:
     nodes, structure = dicts.flatten(tree, lambda x: isinstance(x, kind) or paths.is_sparse(x))
     if not any(isinstance(node, kind) for node in nodes):
         return tree
     return jax.tree.unflatten(structure, map(function, nodes))
 
 
-def _barrier(arrays: dict[str, Any]) -> dict[str, Any]:
+def _barrier(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
     traced = {name: x for name, x in arrays.items() if isinstance(x, Tracer)}
     return arrays | lax.optimization_barrier(traced) if traced else arrays
 
@@ -252,7 +259,7 @@ def _check_packable(path: str, leaf: Any) -> None:
         ) from None
 
 
-def _assign_slots(arrays: Mapping[str, Any], align: int) -> tuple[Slot, ...]:
+def _assign_slots(arrays: Mapping[str, AnyArray], align: int) -> tuple[Slot, ...]:
     slots, ends = [], {}
     for path in sorted(arrays):  # Code points sort as their UTF-8 bytes do, which is Marian's order.
         shape = arrays[path].shape
@@ -268,12 +275,12 @@ def _length(slots: list[Slot]) -> int:
     return sum(slot.size + slot.padding for slot in slots)
 
 
-def _shaped(flat: Any, slot: Slot) -> Any:
+def _shaped(flat: AnyArray, slot: Slot) -> Any:
     """Give a slice its shape. Leading axes, such as those that `vmap` adds, stay in front."""
     return flat.reshape(flat.shape[:-1] + slot.shape)
 
 
-def _split(buffer: Any, slots: list[Slot]) -> dict[str, Any]:
+def _split(buffer: AnyArray | jax.ShapeDtypeStruct | None, slots: list[Slot]) -> dict[str, Any]:
     if buffer is None:  # The gradient of a buffer that is not trained.
         return dict.fromkeys(slot.path for slot in slots)
     if isinstance(buffer, jax.ShapeDtypeStruct):
@@ -291,14 +298,14 @@ def _split_on_device(buffer: jax.Array, slots: tuple[Slot, ...]) -> dict[str, ja
     return {slot.path: _shaped(piece, slot) for slot, piece in zip(slots, pieces[::2])}
 
 
-def _dense(leaf: Any, slot: Slot) -> Any:
+def _dense(leaf: Any, slot: Slot) -> jax.Array:
     if leaf is None or leaf.dtype == jax.dtypes.float0:
         return jnp.zeros(slot.shape, slot.dtype)
     return leaf.to_dense() if paths.is_sparse(leaf) else leaf
 
 
 @functools.partial(jax.jit, static_argnums=1, inline=True)
-def _join_all(arrays: Mapping[str, Any], layout: Layout) -> dict[str, jax.Array]:
+def _join_all(arrays: Mapping[str, AnyArray], layout: Layout) -> dict[str, jax.Array]:
     buffers = {}
     for name, slots in layout.by_buffer.items():
         pieces = []

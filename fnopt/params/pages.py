@@ -1,4 +1,4 @@
-"""Moving large arrays on a Linux CPU to huge pages, in which a row at random is found sooner.
+"""Backing large CPU arrays with Linux's transparent huge pages, so that random lookups miss the TLB less often.
 
 NumPy asks for huge pages when it allocates, and JAX does not. The request changes neither an array's address
 nor its contents, and a step that donates the array keeps it where it is.
@@ -17,14 +17,14 @@ import jax.core
 from fnopt.params import dicts
 from fnopt.params.paths import PyTree
 
-_SMALLEST = 32 << 20  # Bytes. The processor's cache of addresses covers much of a smaller array.
+_SMALLEST = 32 << 20  # Bytes. The TLB covers much of a smaller array.
 _MADV_COLLAPSE = 25  # Linux 6.1. An older kernel refuses it, as does one that has no huge page free.
 _SETTING = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 
 
 @functools.cache
 def _madvise() -> Callable[[int, int, int], int] | None:
-    """The system call, if huge pages are given on request. Otherwise all arrays have them, or none may."""
+    """`madvise`, or None if the kernel's setting is `always` or `never`, under which asking changes nothing."""
     try:
         if "[madvise]" not in _SETTING.read_text():
             return None

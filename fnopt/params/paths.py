@@ -11,13 +11,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import DictKey, GetAttrKey, SequenceKey
+from jax.typing import DTypeLike
 
 from fnopt.params import dicts
 from fnopt.params.objects import arrays_in
 from fnopt.params.warning import warn
 
 PyTree = Any
-PyTreeDef = Any
+PyTreeDef = Any  # Type checkers do not accept `jax.tree_util.PyTreeDef` as a type.
+AnyArray = jax.Array | np.ndarray
 Arrays = dict[str, Any]
 Pattern = str | Sequence[str]
 
@@ -44,22 +46,22 @@ class SparseArray(abc.ABC):
         """The array that it stands for."""
 
 
-def is_array(leaf: Any) -> bool:
-    """Whether a leaf is an array, a tracer or an array's description. Any other leaf is static."""
+def is_array(leaf: object) -> bool:
+    """Whether a leaf is an array, a tracer or a `ShapeDtypeStruct`. Any other leaf is static."""
     return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
 
 
-def is_sparse(leaf: Any) -> bool:
+def is_sparse(leaf: object) -> bool:
     return isinstance(leaf, SparseArray)
 
 
 def is_trainable(leaf: Any) -> bool:
-    """Whether a leaf is a floating-point array. Integer arrays and PRNG keys are only carried."""
+    """Whether a leaf is a floating-point array. Integer arrays and PRNG keys are never updated."""
     return is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)
 
 
-def wide_dtype(dtype: Any) -> np.dtype:
-    """The type in which arithmetic on `dtype` is done: at least float32."""
+def wide_dtype(dtype: DTypeLike) -> np.dtype:
+    """The dtype that `dtype` is upcast to for arithmetic: at least float32."""
     dtype = jax.dtypes.canonicalize_dtype(dtype)
     return np.dtype(np.float32) if dtype.itemsize < 4 else np.dtype(dtype)
 
@@ -86,8 +88,8 @@ def _key_name(key: Any) -> str:
 def flatten(tree: PyTree, stop: Callable[[Any], bool] = is_sparse) -> tuple[dict[str, Any], PyTreeDef]:
     """Every leaf by its path, in the tree's order, and the structure that `unflatten` needs.
 
-    Nodes for which `stop` holds count as leaves. Flax's boxes add nothing to a path. A subclass of `dict` is a
-    container, whether or not it is registered with JAX.
+    Nodes for which `stop` holds count as leaves. Flax's wrappers, such as `nnx.Param`, add nothing to a path. A
+    subclass of `dict` is a container, whether or not it is registered with JAX.
 
     >>> flatten({"encoder": [1, {"w": 2}]})[0]
     {'encoder/0': 1, 'encoder/1/w': 2}
@@ -96,13 +98,13 @@ def flatten(tree: PyTree, stop: Callable[[Any], bool] = is_sparse) -> tuple[dict
     modules = _loaded_class("flax.nnx", "Module")
     found: dict[str, Any] = {}
 
-    def visit(node: Any, prefix: list[str]) -> None:
+    def visit(node: PyTree, prefix: list[str]) -> None:
         in_box = isinstance(node, boxes)
 
-        def pause(child: Any) -> bool:
+        def is_leaf(child: object) -> bool:
             return stop(child) or isinstance(child, modules) or (child is not node and isinstance(child, boxes))
 
-        for keys, leaf in jax.tree_util.tree_leaves_with_path(node, is_leaf=pause):
+        for keys, leaf in jax.tree_util.tree_leaves_with_path(node, is_leaf=is_leaf):
             parts = prefix + [_key_name(key) for key in (keys[1:] if in_box else keys)]
             path = "/".join(parts)
             if isinstance(leaf, modules):

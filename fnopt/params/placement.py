@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 from jax.core import Tracer
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from fnopt.params import paths
 from fnopt.params.paths import Pattern, PyTree
@@ -37,14 +37,14 @@ def shard(params: PyTree, mesh: Mesh, specs: Mapping[Pattern, PartitionSpec]) ->
     for path, spec in chosen.items():
         check_spec(path, arrays[path].shape, mesh, spec)
 
-    def placed(path: str, leaf: Any) -> Any:
+    def placed(path: str, leaf: PyTree) -> PyTree:
         sharding = NamedSharding(mesh, chosen.get(path, PartitionSpec()))
         return jax.tree.map(lambda part: place(part, sharding) if paths.is_array(part) else part, leaf)
 
     return paths.unflatten(structure, {path: placed(path, leaf) for path, leaf in leaves.items()})
 
 
-def check_spec(path: str, shape: tuple[int, ...], mesh: Any, spec: PartitionSpec) -> None:
+def check_spec(path: str, shape: tuple[int, ...], mesh: Mesh | AbstractMesh, spec: PartitionSpec) -> None:
     """Raise unless `spec` divides an array of `shape` evenly over `mesh`."""
     axes = [() if entry is None else entry if isinstance(entry, tuple) else (entry,) for entry in spec]
     if len(axes) > len(shape):
@@ -69,7 +69,7 @@ def check_spec(path: str, shape: tuple[int, ...], mesh: Any, spec: PartitionSpec
 
 
 def place(array: Any, sharding: Any) -> Any:
-    """`array` with `sharding`. If it has to move, donating the result leaves the original whole."""
+    """`array` with `sharding`. If it has to move it is copied, so donating the result spares the original."""
     if isinstance(array, jax.ShapeDtypeStruct):
         return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
     if isinstance(array, Tracer):
@@ -87,16 +87,16 @@ def place(array: Any, sharding: Any) -> Any:
     return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index].copy())
 
 
-def spread_sharding(array: Any) -> Sharding | None:
-    """The sharding of a concrete array that lies on several devices."""
+def multi_device_sharding(array: object) -> Sharding | None:
+    """The sharding of a concrete array that lies on several devices, and None for anything else."""
     if isinstance(array, Tracer) or not isinstance(array, jax.Array):
         return None
     return array.sharding if array.sharding.num_devices > 1 else None
 
 
-def place_like(array: Any, model: Any) -> Any:
-    """`array` on the devices of `model`, which has the same shape, if that is a concrete JAX array."""
-    if isinstance(model, Tracer) or isinstance(array, Tracer) or not isinstance(model, jax.Array):
+def place_like(array: Any, like: object) -> Any:
+    """`array` on the devices of `like`, which has the same shape, if that is a concrete JAX array."""
+    if isinstance(like, Tracer) or isinstance(array, Tracer) or not isinstance(like, jax.Array):
         return array
-    pinned = model.committed or (isinstance(array, jax.Array) and array.committed)
-    return place(array, model.sharding) if pinned else array
+    committed = like.committed or (isinstance(array, jax.Array) and array.committed)
+    return place(array, like.sharding) if committed else array

@@ -1,4 +1,4 @@
-"""Counts, norms and a table of facts for any pytree."""
+"""Parameter counts, norms and a table of statistics for any pytree."""
 
 import dataclasses
 import math
@@ -40,14 +40,14 @@ def global_norm(tree: PyTree) -> jax.Array:
 
 
 @jax.jit
-def _global_norm(leaves: list[Any]) -> jax.Array:
+def _global_norm(leaves: list[paths.AnyArray | paths.SparseArray]) -> jax.Array:
     squares = [jnp.sum(statistics.real_entries(leaf) ** 2) for leaf in leaves]
     return jnp.sqrt(sum(squares, jnp.float32(0)))
 
 
 @dataclasses.dataclass(frozen=True)
 class ArraySummary:
-    """The facts about one array.
+    """The shape, size and statistics of one array.
 
     The statistics cover the finite entries, or their magnitudes if they are complex; `nonfinite` counts
     the others. They are `None` where there is nothing to measure, and `note` then says why.
@@ -122,7 +122,7 @@ class Summary(Mapping[str, ArraySummary]):
 def summary(tree: PyTree) -> Summary:
     """Each array's shape, dtype, bytes, norms and range, by path.
 
-    Arrays are measured where they lie, and only the results reach the host.
+    Arrays are measured on their devices, and only the results reach the host.
 
     >>> summary({"layer": {"w": jnp.array([[3.0, -4.0]])}, "seen": jnp.arange(3)})
     path     shape   dtype    bytes   norm    rms  min  max
@@ -149,8 +149,8 @@ def _named_arrays(tree: PyTree, values: bool = True) -> dict[str, Any]:
     """A tree's arrays, with those inside a `Packed` under their own paths."""
 
     def readable(buffer: Any) -> Any:
-        gone = isinstance(buffer, jax.Array) and not isinstance(buffer, Tracer) and buffer.is_deleted()
-        return jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) if gone or not values else buffer
+        deleted = isinstance(buffer, jax.Array) and not isinstance(buffer, Tracer) and buffer.is_deleted()
+        return jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) if deleted or not values else buffer
 
     nodes = paths.flatten(tree, stop=lambda node: is_packed(node) or paths.is_sparse(node))[0]
     opened = [open_packed(jax.tree.map(readable, x)) if is_packed(x) else x for x in nodes.values()]
@@ -162,7 +162,7 @@ def _named_arrays(tree: PyTree, values: bool = True) -> dict[str, Any]:
 
 
 def _why_unmeasured(leaf: Any) -> str:
-    """Why an array has no statistics, or nothing if it has."""
+    """Why an array has no statistics, or an empty string if it has some."""
     for part in jax.tree.leaves(leaf):
         if isinstance(part, Tracer):
             return "traced"
@@ -179,13 +179,13 @@ def _why_unmeasured(leaf: Any) -> str:
 
 def _summarize(leaf: Any) -> ArraySummary:
     stored = sum(math.prod(part.shape) * part.dtype.itemsize for part in jax.tree.leaves(leaf))
-    facts = ArraySummary(tuple(leaf.shape), str(leaf.dtype), stored, note=_why_unmeasured(leaf))
-    if facts.note:
-        return facts
+    result = ArraySummary(tuple(leaf.shape), str(leaf.dtype), stored, note=_why_unmeasured(leaf))
+    if result.note:
+        return result
     low, high, norm, nonfinite = statistics.measure(leaf)
     notes = ["rows"] * paths.is_sparse(leaf) + [f"{nonfinite:,} not finite"] * (nonfinite > 0)
-    facts = dataclasses.replace(facts, nonfinite=nonfinite, note=", ".join(notes))
-    return dataclasses.replace(facts, norm=norm, min=low, max=high) if low <= high else facts
+    result = dataclasses.replace(result, nonfinite=nonfinite, note=", ".join(notes))
+    return dataclasses.replace(result, norm=norm, min=low, max=high) if low <= high else result
 
 
 def _count(number: int, noun: str) -> str:

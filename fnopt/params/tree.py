@@ -10,7 +10,7 @@ from jax.core import Tracer
 
 from fnopt.params import casting, paths, placement
 from fnopt.params.packed import is_store, open_packed
-from fnopt.params.paths import Pattern, PyTree
+from fnopt.params.paths import AnyArray, Pattern, PyTree
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -26,7 +26,7 @@ class Params(Mapping[str, Any]):
     _leaves: dict[str, Any]
 
     def __init__(self, mapping: Mapping[str, Any]) -> None:
-        leaves = paths.flatten(dict(mapping), stop=_is_whole)[0]
+        leaves = paths.flatten(dict(mapping), stop=_is_one_parameter)[0]
         object.__setattr__(self, "_leaves", dict(sorted(leaves.items())))
 
     @classmethod
@@ -57,7 +57,7 @@ class Params(Mapping[str, Any]):
         """
         if not isinstance(path, str) or not path or path.startswith("/"):
             raise ValueError(f"A path is text such as 'encoder/w', with no leading slash, but got {path!r}.")
-        return Params({**self, path: value if _is_whole(value) else _replacement(path, value, self.get(path))})
+        return Params({**self, path: value if _is_one_parameter(value) else _replacement(path, value, self.get(path))})
 
     def set_rows(self, path: str, ids: Any, values: Any) -> "Params":
         """A copy in which row `ids[i]` of the table at `path` is `values[i]`, such as a pretrained vector.
@@ -78,7 +78,7 @@ class Params(Mapping[str, Any]):
                 f"Ids of shape {ids.shape} into {path!r}, of shape {table.shape}, need values of shape "
                 f"{ids.shape + table.shape[1:]}, but the values have shape {values.shape}."
             )
-        write = jax.jit(_write_rows, out_shardings=placement.spread_sharding(table))
+        write = jax.jit(_write_rows, out_shardings=placement.multi_device_sharding(table))
         return Params({**self, path: write(table, ids, values)})
 
     def copy_from(self, tree: PyTree, prefix: str = "", only: Pattern | None = None) -> "Params":
@@ -100,16 +100,16 @@ class Params(Mapping[str, Any]):
         return Params({**self, **{path: _copy_like(path, x, self[path]) for path, x in values.items()}})
 
     def _check_copy(self, values: Mapping[str, Any]) -> None:
-        faults = []
+        problems = []
         for path, value in values.items():
             if path not in self:
-                faults.append(f"{path!r} is not a parameter")
+                problems.append(f"{path!r} is not a parameter")
             elif not all(map(paths.is_array, (value, self[path]))) or value.shape != self[path].shape:
-                faults.append(f"{path!r} is {_describe(self[path])} here but {_describe(value)} there")
-        if faults:
-            more = f"; and {len(faults) - 8} more" if len(faults) > 8 else ""
+                problems.append(f"{path!r} is {_describe(self[path])} here but {_describe(value)} there")
+        if problems:
+            more = f"; and {len(problems) - 8} more" if len(problems) > 8 else ""
             raise ValueError(
-                f"Cannot copy: {'; '.join(faults[:8])}{more}. The parameters are {paths.listing(self)}. "
+                f"Cannot copy: {'; '.join(problems[:8])}{more}. The parameters are {paths.listing(self)}. "
                 "Choose arrays with `only=`, move them with `prefix=`, or fill part of a table with set_rows."
             )
 
@@ -137,7 +137,7 @@ class Params(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(self._leaves)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError("Params is immutable. Use .set(path, value), which returns a new Params.")
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -157,8 +157,8 @@ class Params(Mapping[str, Any]):
         return params
 
 
-def _is_whole(node: Any) -> bool:
-    """Whether a node stays under one path although it is not a leaf."""
+def _is_one_parameter(node: object) -> bool:
+    """Whether a node is kept under one path although it is not a pytree leaf: None, `Rows` or a `Packed`."""
     return node is None or paths.is_sparse(node) or is_store(node)
 
 
@@ -171,7 +171,7 @@ def _describe(leaf: Any) -> str:
 def _same(a: Any, b: Any) -> bool:
     if a is b:
         return True
-    if _is_whole(a) or _is_whole(b):
+    if _is_one_parameter(a) or _is_one_parameter(b):
         (parts_a, structure_a), (parts_b, structure_b) = jax.tree.flatten(a), jax.tree.flatten(b)
         return structure_a == structure_b and all(map(_same, parts_a, parts_b))
     if not all(isinstance(x, jax.Array | np.ndarray | np.generic) for x in (a, b)):
@@ -189,12 +189,12 @@ def _replacement(path: str, value: Any, old: Any) -> jax.Array:
         return jnp.full_like(old, casting.cast(path, value, old.dtype))
     else:
         value = casting.cast(path, value, old.dtype if paths.is_array(old) else None)
-    keep = isinstance(value, jax.Array) and placement.spread_sharding(value) is not None
+    keep = isinstance(value, jax.Array) and placement.multi_device_sharding(value) is not None
     fits = paths.is_array(old) and old.shape == value.shape
     return jnp.asarray(placement.place_like(value, old) if fits and not keep else value)
 
 
-def _copy_like(path: str, value: Any, old: Any) -> jax.Array:
+def _copy_like(path: str, value: AnyArray, old: AnyArray) -> jax.Array:
     # Sharing memory would let a step that donates one tree delete the other.
     return jnp.asarray(placement.place_like(casting.cast(path, value, old.dtype).copy(), old))
 

@@ -1,4 +1,4 @@
-"""A fixed number of rows, given to keys in order, and then taken back from those that a policy ranks lowest."""
+"""An LRU or LFU cache of keys. Rows are given out in order, and then the keys of lowest priority are evicted."""
 
 from collections.abc import Mapping
 
@@ -66,7 +66,7 @@ class Cache:
         self.ranking.set(rows, priorities)
 
     def _occurrences(self, rows: np.ndarray, before: np.ndarray) -> np.ndarray:
-        """How often the row in each place occurs. The rows' priorities are borrowed to count in."""
+        """How often each entry of `rows` occurs in it. The priorities serve as scratch, and are put back."""
         scratch = self.ranking.priorities
         scratch[rows] = 0
         np.add.at(scratch, rows, 1)
@@ -74,7 +74,7 @@ class Cache:
         return counts
 
     def _rewind(self) -> None:
-        """Replace times by their ranks. This comes once in 10**12 keys."""
+        """Replace times by their ranks before the clock overflows, which is once in 10**12 keys."""
         rows = (self.ranking.priorities != NEVER).nonzero()[0]
         uses, times = np.divmod(self.ranking.priorities[rows], 1 << _TIME_BITS)
         self.ranking.set(rows, uses << _TIME_BITS | times.argsort().argsort())

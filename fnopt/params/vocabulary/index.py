@@ -1,4 +1,4 @@
-"""A hash table from keys to rows. It chains, so a removal leaves no tombstone and nothing is ever swept."""
+"""A hash table from keys to rows. It uses separate chaining, so a removal leaves no tombstone to clean up."""
 
 import numpy as np
 
@@ -27,19 +27,19 @@ def _buckets(codes: np.ndarray, count: int) -> np.ndarray:
 
 
 def deduplicate(keys: np.ndarray, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Where each distinct key first occurs, in order, and for every key its place among those."""
-    everyone, size = np.arange(len(keys)), min(16 * len(keys), 2**22)
+    """The index and the inverse that `np.unique` returns, but with the keys in order of first occurrence."""
+    positions, size = np.arange(len(keys)), min(16 * len(keys), 2**22)
     buckets, claims = _buckets(codes, size), np.empty(size, np.int32)
-    first, left = np.empty_like(everyone), everyone
+    first, left = np.empty_like(positions), positions
     while len(left):  # The earliest key in a bucket claims it, and those that differ from it go round again.
-        own = buckets[left]
-        claims[own[::-1].copy()] = left[::-1].copy()
-        first[left] = winners = claims.take(own)
+        wanted = buckets[left]
+        claims[wanted[::-1].copy()] = left[::-1].copy()
+        first[left] = winners = claims.take(wanted)
         left = left[winners != left]
         left = left[keys.take(first.take(left)) != keys.take(left)]
-    distinct = (first == everyone).nonzero()[0]
-    everyone[distinct] = np.arange(len(distinct))
-    return distinct, everyone.take(first)
+    distinct = (first == positions).nonzero()[0]
+    positions[distinct] = np.arange(len(distinct))
+    return distinct, positions.take(first)
 
 
 class Index:

@@ -8,7 +8,7 @@ import numpy as np
 from jax.core import Tracer
 
 Kind = Literal["any", "natural", "int64", "uint64", "str"]
-"""What is known of some keys. Naturals fit both integer types, which give other bits different meanings."""
+"""The type of some keys: `any` if there are none, and `natural` for integers that fit both int64 and uint64."""
 
 DESCRIPTIONS = {
     "any": "no keys",

@@ -7,7 +7,7 @@ import numpy as np
 from fnopt.params.vocabulary.cache import Cache
 from fnopt.params.vocabulary.keys import Kind
 
-# Taken from the priority of a key that has been admitted, so that its place is the first to be reused.
+# Subtracted from the priority of a key that has been admitted, so that its entry is the first to be reused.
 _SPENT = 1 << 62
 
 
@@ -22,7 +22,7 @@ class Pending:
         return self._cache.nbytes + self._counts.nbytes
 
     def qualify(self, keys: np.ndarray, codes: np.ndarray, seen: np.ndarray, needed: int, room: int) -> np.ndarray:
-        """Count distinct keys `seen` more times. Returns the places of those that have reached `needed`.
+        """Count distinct keys `seen` more times. Returns the indices of those that have reached `needed`.
 
         The first `room` of them are about to be admitted, and stop waiting.
         """

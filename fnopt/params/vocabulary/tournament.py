@@ -1,4 +1,4 @@
-"""A priority for each row, under a tree of minima that finds the lowest ones without a look at the rest."""
+"""A tournament tree over the rows' priorities, which finds the lowest ones without scanning the rest."""
 
 import numpy as np
 

@@ -12,7 +12,7 @@ from fnopt.params.vocabulary.index import deduplicate, hashes
 from fnopt.params.vocabulary.pending import Pending
 from fnopt.params.warning import warn
 
-# Files hold a policy and a kind by its place here.
+# Files store a policy and a kind as an index into these, so the order is part of the format.
 _POLICIES = (None, "lru", "lfu")
 _KINDS: tuple[keys_.Kind, ...] = typing.get_args(keys_.Kind)
 _PENDING = "pending/"
@@ -165,7 +165,7 @@ class Vocabulary:
         for start in range(0, len(self), 4096):
             yield from keys_.typed(self._cache.keys[start : start + 4096], self._kind).tolist()
 
-    def __contains__(self, key: Any) -> bool:
+    def __contains__(self, key: object) -> bool:
         return self.find([key]).item() >= 0
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -177,7 +177,7 @@ class Vocabulary:
         )
 
 
-def _positive(name: str, value: Any) -> int:
+def _positive(name: str, value: object) -> int:
     if not isinstance(value, int | np.integer) or isinstance(value, bool):
         raise TypeError(f"A Vocabulary needs a whole number as its {name}, but got {value!r}.")
     if not 0 < value < 2**31:
@@ -186,7 +186,7 @@ def _positive(name: str, value: Any) -> int:
 
 
 def to_arrays(vocabulary: Vocabulary) -> dict[str, np.ndarray]:
-    """All that decides a vocabulary's future, as arrays of numbers. Some are views that the next `assign` changes."""
+    """A vocabulary's whole state, as arrays of numbers. Some are views that the next `assign` changes."""
     numbers = {
         "capacity": vocabulary.capacity,
         "min_count": vocabulary.min_count,
@@ -207,6 +207,6 @@ def from_arrays(arrays: Mapping[str, np.ndarray]) -> Vocabulary:
     vocabulary._kind, vocabulary._admissions = _KINDS[int(arrays["kind"])], int(arrays["admissions"])
     vocabulary._cache.restore(arrays, vocabulary._kind)
     if vocabulary._pending:
-        own = {name.removeprefix(_PENDING): array for name, array in arrays.items() if name.startswith(_PENDING)}
-        vocabulary._pending.restore(own, vocabulary._kind)
+        pending = {name.removeprefix(_PENDING): array for name, array in arrays.items() if name.startswith(_PENDING)}
+        vocabulary._pending.restore(pending, vocabulary._kind)
     return vocabulary
