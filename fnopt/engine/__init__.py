@@ -1,1 +1,6 @@
-"""How a step runs. `program` says what a row program is, and `backend` hands it to `native` or `xla`. Start there."""
+"""How a sparse step runs: gather the rows, apply a function to them, and scatter them back in place.
+
+Start with `program`, which defines that function and the gradient that it takes, and then `xla`, the backend in plain
+JAX. `backend` is the entry point, and chooses between `xla` and the CPU kernels in `native`. `exchange` and `mesh`
+handle tables on several devices.
+"""

@@ -1,7 +1,7 @@
-"""The operations on rows, and the choice of a backend for each.
+"""The entry points for reading, reducing and updating rows, and the choice of a backend for each call.
 
-An operation is a JAX primitive, because only its lowering rule knows the platform, the number of devices, and whether
-the program is being exported. Its derivative and its batched form are those of the XLA backend.
+All bind one JAX primitive, `rows_p`, because only a lowering rule knows the platform, the number of devices, and
+whether the program is being exported. Its JVP and batching rules use the XLA backend.
 """
 
 import contextlib
@@ -22,12 +22,13 @@ from fnopt.engine import xla
 from fnopt.engine.exchange import Exchange
 from fnopt.engine.mesh import ShardAxes, is_outermost, mesh_of, replicate
 from fnopt.engine.program import RowGradient, RowProgram, TracedProgram, UnsupportedError, row_types
+from fnopt.params.paths import PyTree, PyTreeDef
 from fnopt.params.warning import warn
 
 Operation = Literal["read", "reduce", "update", "update_linear"]
 
 XLA_SCOPE = "xla because "
-"""Starts the name of a scope round code that takes the XLA backend for a reason known while tracing."""
+"""The prefix of the `jax.named_scope` that says why some code falls back to the XLA backend."""
 
 
 def read_rows(
@@ -38,30 +39,38 @@ def read_rows(
     shard_axes: ShardAxes = None,
 ) -> jax.Array:
     """See `xla.read`."""
-    return _anywhere(shard_axes, "read", program, list(tables), ids, weights)[0]
+    return _dispatch(shard_axes, "read", program, list(tables), ids, weights)[0]
 
 
 def reduce_rows(program: RowProgram, tables: Sequence[jax.Array], grad: RowGradient) -> list[jax.Array]:
     """See `xla.reduce`."""
-    return _anywhere(grad.shard_axes, "reduce", program, list(tables), grad)
+    return _dispatch(grad.shard_axes, "reduce", program, list(tables), grad)
 
 
 def update_rows(
     program: RowProgram, tables: Sequence[jax.Array], grad: RowGradient, should_step: jax.Array | None, linear: bool
 ) -> list[jax.Array]:
     """See `xla.update`, and `xla.update_linear` for what `linear` promises."""
-    return _anywhere(grad.shard_axes, "update_linear" if linear else "update", program, list(tables), grad, should_step)
+    return _dispatch(grad.shard_axes, "update_linear" if linear else "update", program, list(tables), grad, should_step)
 
 
 def xla_because(reason: str) -> contextlib.AbstractContextManager[object]:
-    """Leave the reason in the trace, where `fnopt.report` and profilers find it."""
+    """Record why the enclosed code uses the XLA backend, where `fnopt.report` and profilers find it."""
     return jax.named_scope(XLA_SCOPE + reason)
 
 
-def _anywhere(
-    shard_axes: ShardAxes, operation: Operation, program: RowProgram, tables: Any, batch: Any, *rest: Any
+def _dispatch(
+    shard_axes: ShardAxes,
+    operation: Operation,
+    program: RowProgram,
+    tables: Sequence[jax.Array],
+    batch: jax.Array | RowGradient,
+    *rest: jax.Array | None,
 ) -> list[jax.Array]:
-    """`batch` is the ids or the gradient. On a mesh the devices exchange rows, if it is known where those lie."""
+    """Run on one device, by `Exchange` if the table's sharding is known, or else through XLA's partitioner.
+
+    `batch` is the ids of a read, or the gradient.
+    """
     mesh = mesh_of((tables, batch)) or jax.sharding.get_abstract_mesh()
     if len(mesh.manual_axes) == len(mesh.axis_names):
         return _on_one_device(operation, program, tables, batch, *rest)
@@ -74,22 +83,29 @@ def _anywhere(
     if shard_axes is None or not all(array.size for array in jax.tree.leaves(batch)):
         return partitioned()
     exchanged = getattr(Exchange(mesh, shard_axes, _on_one_device), operation)(program, tables, batch, *rest)
-    return exchanged if is_outermost() else differentiated_as(exchanged, partitioned())  # Rounds have no transpose.
+    # The exchange is a `while_loop`, which has no reverse-mode derivative.
+    return exchanged if is_outermost() else differentiated_as(exchanged, partitioned())
 
 
 @jax.custom_jvp
-def differentiated_as(value: Any, model: Any) -> Any:
-    """`value` with the derivative of its equal, `model`, which is otherwise never computed."""
+def differentiated_as(value: PyTree, equivalent: PyTree) -> PyTree:
+    """`value`, with the derivative of `equivalent`, which equals it and is computed only if that is needed."""
     return value
 
 
 differentiated_as.defjvp(lambda primals, tangents: (differentiated_as(*primals), tangents[1]))
 
 
-def _on_one_device(operation: Operation, program: RowProgram, tables: Any, batch: Any, *rest: Any) -> list[jax.Array]:
+def _on_one_device(
+    operation: Operation,
+    program: RowProgram,
+    tables: Sequence[jax.Array],
+    batch: jax.Array | RowGradient,
+    *rest: jax.Array | None,
+) -> list[jax.Array]:
     reason = "it differs between the devices of a shard_map"
     if not _varies((tables, batch, rest)):
-        row = row_types(tables, None if operation == "read" else batch)
+        row = row_types(tables, batch if isinstance(batch, RowGradient) else None)
         jaxpr, constants = compat.with_constants_as_arguments(jax.make_jaxpr(program)(*row))
         if not (jaxpr.effects or _varies(constants)):
             leaves, structure = jax.tree.flatten((list(constants), tables, batch, *rest))
@@ -99,20 +115,22 @@ def _on_one_device(operation: Operation, program: RowProgram, tables: Any, batch
         return getattr(xla, operation)(program, tables, batch, *rest)
 
 
-def _varies(tree: Any) -> bool:
-    return any(jax.typeof(leaf).manual_axis_type.varying for leaf in jax.tree.leaves(tree))
+def _varies(tree: PyTree) -> bool:
+    return any(compat.varying_axes(leaf) for leaf in jax.tree.leaves(tree))
 
 
 def _run_on(
-    backend: ModuleType, *leaves: jax.Array, operation: Operation, jaxpr: Jaxpr, structure: Any
+    backend: ModuleType, *leaves: jax.Array, operation: Operation, jaxpr: Jaxpr, structure: PyTreeDef
 ) -> list[jax.Array]:
     constants, *operands = structure.unflatten(leaves)
     return getattr(backend, operation)(TracedProgram(jaxpr, constants), *operands)
 
 
-def _result_types(*avals: Any, operation: Operation, jaxpr: Jaxpr, structure: Any) -> list[jax.core.ShapedArray]:
+def _result_types(
+    *avals: jax.core.ShapedArray, operation: Operation, jaxpr: Jaxpr, structure: PyTreeDef
+) -> list[jax.core.ShapedArray]:
     _, tables, ids, *_ = structure.unflatten(avals)
-    results: list[Any] = [var.aval for var in jaxpr.outvars]
+    results = [compat.array_type(var) for var in jaxpr.outvars]
     written = [] if operation == "reduce" else [table.shape for table in tables]
     shapes = [(ids.shape[0], *results[0].shape[1:])] if operation == "read" else written
     arrays = [jax.core.ShapedArray(shape, row.dtype) for shape, row in zip(shapes, results)]
@@ -120,17 +138,19 @@ def _result_types(*avals: Any, operation: Operation, jaxpr: Jaxpr, structure: An
 
 
 def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], **params: Any) -> Any:
-    moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+    nonzero = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
 
     def run(*changed: jax.Array) -> list[jax.Array]:
-        return _run_on(xla, *(dict(enumerate(primals)) | dict(zip(moving, changed))).values(), **params)
+        return _run_on(xla, *(dict(enumerate(primals)) | dict(zip(nonzero, changed))).values(), **params)
 
     with xla_because("it is differentiated"):
-        results, slopes = jax.jvp(run, [primals[i] for i in moving], [tangents[i] for i in moving])
-    return results, [ad.Zero(jax.typeof(x)) if x.dtype == jax.dtypes.float0 else x for x in slopes]
+        results, result_tangents = jax.jvp(run, [primals[i] for i in nonzero], [tangents[i] for i in nonzero])
+    return results, [ad.Zero(jax.typeof(x)) if x.dtype == jax.dtypes.float0 else x for x in result_tangents]
 
 
-def _batch(arguments: Sequence[jax.Array], axes: Sequence[int | None], **params: Any) -> Any:
+def _batch(
+    arguments: Sequence[jax.Array], axes: Sequence[int | None], **params: Any
+) -> tuple[list[jax.Array], list[int]]:
     with xla_because("it is under vmap"):
         results = jax.vmap(functools.partial(_run_on, xla, **params), tuple(axes))(*arguments)
     return results, [0] * len(results)
@@ -162,12 +182,13 @@ def is_turned_off() -> bool:
 
 
 def _native(platforms: Sequence[str], devices: int | None, exported: bool) -> ModuleType:
+    """The native backend. Raises `UnsupportedError` with the reason if it cannot be used."""
+    is_partitioned = devices != 1  # XLA would all-gather a sharded table to call a kernel on it.
     obstacles = {
         "FNOPT_BACKEND=xla is set": is_turned_off(),
         f"it runs on {' or '.join(platforms)}": tuple(platforms) != ("cpu",),
         "it is exported": exported,
-        "the step runs on several devices, and its sharding is not known while tracing": devices
-        != 1,  # A kernel would be sent all of a sharded table.
+        "the step runs on several devices, and its sharding is not known while tracing": is_partitioned,
     }
     found = next((reason for reason, applies in obstacles.items() if applies), None) or _load_native()
     if isinstance(found, str):
@@ -179,14 +200,14 @@ def _lower(context: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> 
     module = context.module_context
     devices = compat.devices_sharing(module.axis_context)
     with contextlib.suppress(UnsupportedError):  # It is raised while tracing, before anything is emitted.
-        native = _native(module.platforms, devices, module.lowering_parameters.for_export)
+        native = _native(module.platforms, devices, compat.is_exporting(context))
         return mlir.lower_fun(functools.partial(_run_on, native))(context, *operands, **params)
     return mlir.lower_fun(functools.partial(_run_on, xla))(context, *operands, **params)
 
 
 def obstacle(eqn: JaxprEqn, platform: str, devices: int) -> str | None:
     """Why an operation gets the XLA backend when it is compiled for these devices, if it does."""
-    types: list[Any] = [var.aval for var in eqn.invars]
+    types = [compat.array_type(var) for var in eqn.invars]
     devices = 1 if any(x.sharding.mesh.manual_axes for x in types) else devices
     try:
         run = functools.partial(_run_on, _native([platform], devices, exported=False), **eqn.params)

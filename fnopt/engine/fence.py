@@ -18,7 +18,8 @@ def fenced(compute: Callable[[], T], needed: Callable[[], bool] = lambda: True) 
     the same table, XLA copies the whole table. An optimization barrier prevents this, but the CPU compiler of
     JAX 0.10 drops barriers before it fuses, so on CPU the computation is also kept in a call of its own.
 
-    `needed` is asked once `compute` has been traced, so it may depend on what that found.
+    The fence is left out if `needed()` is false. That is called after `compute` has been traced, so it may depend on
+    what tracing found out.
     """
     traced = jax.jit(compute)
     traced.eval_shape()

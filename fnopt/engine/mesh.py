@@ -1,4 +1,8 @@
-"""What rows need to know about device meshes."""
+"""Finding out how a table is sharded, and constraining the sharding of the ids and rows that meet it.
+
+A mesh's axes are of three types. Explicit axes put an array's sharding in its type, Auto axes leave it to XLA's
+partitioner, and Manual axes are those inside `shard_map`. The helpers here work under each.
+"""
 
 import contextlib
 import contextvars
@@ -11,14 +15,15 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from fnopt import compat
+from fnopt.params.paths import PyTree
 
 ShardAxes = tuple[str, ...] | None
-"""The mesh axes that split a table's rows, with none for a replicated one. None if that is not all, or not known."""
+"""The mesh axes that shard a table's rows, `()` if it is replicated. None if unknown, or if columns are sharded."""
 
-_known = contextvars.ContextVar[dict[int, PartitionSpec] | None]("known", default=None)
+_known_specs = contextvars.ContextVar[dict[int, PartitionSpec] | None]("known", default=None)
 
 
-def mesh_of(tree: Any) -> AbstractMesh | None:
+def mesh_of(tree: PyTree) -> AbstractMesh | None:
     """The mesh that a tree's arrays lie on, if any. Inside `jit` only its shape is known."""
     for leaf in jax.tree.leaves(tree):
         if isinstance(leaf, jax.Array) and not (mesh := jax.typeof(leaf).sharding.mesh).empty:
@@ -27,18 +32,18 @@ def mesh_of(tree: Any) -> AbstractMesh | None:
 
 
 @contextlib.contextmanager
-def knowing(placed: Iterable[tuple[Any, Any]]) -> Iterator[None]:
-    """Make the shardings of some tracers known to `shard_axes`. Under Auto axes a tracer's type does not have it."""
-    token = _known.set({id(x): sharding.spec for x, sharding in placed if isinstance(sharding, NamedSharding)})
+def knowing(placed: Iterable[tuple[object, object]]) -> Iterator[None]:
+    """Record `(tracer, sharding)` pairs for `shard_axes`, since under Auto axes a tracer's type has no sharding."""
+    token = _known_specs.set({id(x): sharding.spec for x, sharding in placed if isinstance(sharding, NamedSharding)})
     try:
         yield
     finally:
-        _known.reset(token)
+        _known_specs.reset(token)
 
 
 def is_outermost() -> bool:
     """Whether the step being traced was called with arrays, so that nothing can differentiate it."""
-    return _known.get() is not None
+    return _known_specs.get() is not None
 
 
 def spec_of(table: jax.Array) -> PartitionSpec | None:
@@ -46,7 +51,7 @@ def spec_of(table: jax.Array) -> PartitionSpec | None:
     mesh = mesh_of(table)
     if mesh is None or mesh.manual_axes:
         return None
-    return (_known.get() or {}).get(id(table)) if mesh.auto_axes else jax.typeof(table).sharding.spec
+    return (_known_specs.get() or {}).get(id(table)) if mesh.auto_axes else jax.typeof(table).sharding.spec
 
 
 def shard_axes(table: jax.Array) -> ShardAxes:
@@ -59,17 +64,17 @@ def shard_axes(table: jax.Array) -> ShardAxes:
 
 
 def replicate(array: jax.Array, mesh: AbstractMesh | None = None) -> jax.Array:
-    """Give every device all of a batch-sized array, so that no table-sized one has to travel."""
+    """Replicate a batch-sized array on every device, so that XLA need not move a table-sized one."""
     mesh = mesh or mesh_of(array)
     array = untyped(array, mesh)
     if mesh is None or not mesh.auto_axes or not isinstance(array, jax.core.Tracer):
         return array
-    # Left to itself the constraint would spread back through the model, and every device would compute all of it.
+    # Without the barrier the constraint would propagate back through the model, and replicate all of its work.
     return jax.lax.with_sharding_constraint(compat.propagation_barrier(array), NamedSharding(mesh, PartitionSpec()))
 
 
 def by_example(array: jax.Array, mesh: AbstractMesh) -> jax.Array:
-    """Share a batch out among all devices, whatever made it."""
+    """Shard a batch's first axis over the Auto axes, without constraining the code that computed it."""
     sharding = NamedSharding(mesh, PartitionSpec(mesh.auto_axes))
     return jax.lax.with_sharding_constraint(compat.propagation_barrier(array), sharding)
 
@@ -89,13 +94,13 @@ def retype(array: jax.Array, mesh: AbstractMesh) -> jax.Array:
     return jax.sharding.reshard(array, NamedSharding(mesh, PartitionSpec()))
 
 
-def typed_like(array: jax.Array, model: jax.Array) -> jax.Array:
-    """Give `array` the sharding of `model`, where explicit axes make that a part of its type."""
-    sharding = jax.typeof(model).sharding
+def typed_like(array: jax.Array, like: jax.Array) -> jax.Array:
+    """Give `array` the sharding of `like`, where explicit axes make that a part of its type."""
+    sharding = jax.typeof(like).sharding
     return jax.sharding.reshard(array, sharding) if sharding.mesh.explicit_axes else array
 
 
-def automatic(function: Callable[..., Any], like: Any) -> Callable[..., Any]:
+def automatic(function: Callable[..., Any], like: PyTree) -> Callable[..., Any]:
     """Let the partitioner handle explicit axes too, for a function whose results are laid out as `like`.
 
     Under explicit axes JAX refuses to sort or scatter without being told every intermediate sharding.
@@ -106,7 +111,9 @@ def automatic(function: Callable[..., Any], like: Any) -> Callable[..., Any]:
     return on_auto_axes(function, mesh, jax.tree.map(lambda array: jax.typeof(array).sharding.spec, like))
 
 
-def on_auto_axes(function: Callable[..., Any], mesh: AbstractMesh, specs: Any) -> Callable[..., Any]:
+def on_auto_axes(function: Callable[..., Any], mesh: AbstractMesh, specs: PyTree) -> Callable[..., Any]:
+    """`function` with the mesh's Explicit axes made Auto inside it, and its results sharded by `specs`."""
+
     def wrapped(*args: Any) -> Any:
         with jax.sharding.use_abstract_mesh(mesh):
             return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=specs)(*args)
@@ -114,15 +121,15 @@ def on_auto_axes(function: Callable[..., Any], mesh: AbstractMesh, specs: Any) -
     return wrapped
 
 
-def zeros_of(model: jax.ShapeDtypeStruct) -> jax.Array:
+def zeros_of(like: jax.ShapeDtypeStruct) -> jax.Array:
     """Zeros of exactly this type. Inside `shard_map`, `zeros_like` forgets that a key varies between devices."""
-    zeros = jnp.zeros_like(model)
-    lost = model.manual_axis_type and model.manual_axis_type.varying - jax.typeof(zeros).manual_axis_type.varying
+    zeros = jnp.zeros_like(like)
+    lost = compat.varying_axes(like) - compat.varying_axes(zeros)
     return jax.lax.pcast(zeros, tuple(lost), to="varying") if lost else zeros
 
 
 def take_rows(table: jax.Array, ids: jax.Array) -> jax.Array:
-    """`table[ids]` under any sharding, laid out as the ids are. Filler reads some row, which the caller discards."""
+    """`table[ids]` under any sharding, laid out as the ids are. Padding reads some row, which the caller discards."""
     mesh = mesh_of((table, ids))
     sharding = (
         NamedSharding(mesh, PartitionSpec(*jax.typeof(ids).sharding.spec)) if mesh and mesh.explicit_axes else None

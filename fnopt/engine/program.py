@@ -1,14 +1,14 @@
 """Row programs, and the gradients that they run on.
 
-A row program is a pure function on a block of rows that treats each row on its own. It holds all that a step does to
-a leaf, and knows nothing of how rows are found, merged or written. There are two kinds:
+A row program is a pure function on a block of rows that treats each row independently. It holds all that a step does to
+one parameter, and knows nothing of how rows are gathered, deduplicated or written. There are two kinds:
 
     to read:  program(*stored) -> [row]
     to step:  program(*stored, ids, grad, touched) -> [*new_stored, *totals]
 
-`stored` has the rows of a table and of its slots. `grad` is the sum over all the times that the batch named the row,
-and `touched` is false if it never did. Each total is a number for each row, which the backend adds up. A reduction
-returns only totals.
+`stored` has the rows of a table and of its slots, such as Adam's moments. `grad` is the row's gradient, summed over all
+occurrences of its id in the batch, and `touched` is false if there were none. Each total is one number for each row,
+such as a squared norm, which the backend sums over the rows. A reduction returns only totals.
 """
 
 import dataclasses
@@ -46,9 +46,10 @@ class TracedProgram(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """`values[b] * weights[b, i]` is added to row `ids[b, i]`, so the gradient of a bag is kept once, not for each id.
+    """The gradient from one lookup: `values[b] * weights[b, i]` is added to row `ids[b, i]`.
 
-    Outside a bag, each value has one id.
+    `ids` is `[bags, ids per bag]`, so a pooled lookup keeps one gradient row for each bag, not for each id. A plain
+    lookup has bags of one id.
     """
 
     ids: jax.Array
@@ -56,6 +57,7 @@ class Terms(NamedTuple):
     weights: jax.Array | None = None
 
     def for_each_id(self) -> jax.Array:
+        """One gradient row for each entry of `ids`, flattened."""
         values = jnp.broadcast_to(self.values[:, None], self.ids.shape + self.values.shape[1:])
         values = values if self.weights is None else values * along_rows(self.weights, values.ndim)
         return values.reshape(self.ids.size, *self.values.shape[1:])
@@ -64,9 +66,10 @@ class Terms(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class RowGradient:
-    """The sum of some terms, in at least float32. Ids may repeat, and those out of range are filler.
+    """A table's sparse gradient: the sum of those from its lookups, in at least float32.
 
-    `idle` names further rows to step, each at most once, with no gradient.
+    Ids may repeat, and those out of range are padding. `idle` lists more rows, without repeats, that take a step with
+    a zero gradient if the batch does not touch them.
     """
 
     terms: tuple[Terms, ...]
@@ -92,7 +95,7 @@ class RowGradient:
         return self.terms[0].values.dtype
 
     def leading_axes(self, tables: Sequence[jax.Array]) -> int:
-        """How many axes of the tables count rows. A stack is not reshaped, since XLA would copy it for a kernel."""
+        """How many leading axes index rows. Stacked tables have several, since XLA would copy them to reshape."""
         return tables[0].ndim - len(self.row_shape) if tables else 1
 
     def ids(self) -> jax.Array:
@@ -106,7 +109,7 @@ class RowGradient:
 
 
 def row_types(tables: Sequence[jax.Array], grad: RowGradient | None = None) -> list[jax.ShapeDtypeStruct]:
-    """A program's arguments for one row."""
+    """The shapes and dtypes of a program's arguments, for a block of one row."""
     leading = 1 if grad is None else grad.leading_axes(tables)
     types = [((1, *table.shape[leading:]), table.dtype) for table in tables]
     types += [] if grad is None else [((1,), np.int32), ((1, *grad.row_shape), grad.dtype), ((1,), bool)]

@@ -1,7 +1,8 @@
 """The CPU backend: row programs as machine code, generated with llvmlite and called through `jax.ffi`.
 
-`translate` flattens a program's jaxpr, and `block` emits it with the help of `builder` and `elementwise`. The kernels
-round it are `read` and `update`, which groups ids by `sorting` or `direct`. `runtime` compiles them and lends threads.
+Start with the two kernels, `read` and `update`. The second deduplicates ids by `sorting` or `direct`. In both,
+`translate` flattens the program's jaxpr, and `block` emits it as LLVM IR with the help of `builder` and `elementwise`.
+`runtime` compiles a kernel and runs it on XLA's thread pool.
 """
 
 import concurrent.futures
@@ -15,7 +16,7 @@ from fnopt.engine.native.update import reduce, update
 
 __all__ = ["read", "reduce", "self_check", "update", "update_linear"]
 
-update_linear = update  # Merging ids costs less than writing a row once for each.
+update_linear = update  # Deduplicating ids costs less than writing a row once for each.
 
 
 def self_check() -> None:

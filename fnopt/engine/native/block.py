@@ -1,8 +1,8 @@
 """Machine code that runs a row program on a block of rows.
 
-A value with one number for each row is one vector for the whole block, so a table of width 1 is vectorized too. Wide
-values are computed a vector at a time, in a loop over each row's columns. A reduction over the row ends that loop, and
-the next one computes again what it needs. Only the last loop writes.
+A narrow value has one number for each row, and is one SIMD vector for the whole block, so a table of width 1 is
+vectorized too. A wide value has one for each column, and is computed a vector at a time in a loop over each row. A
+reduction over the row ends that loop, and the next loop recomputes what it needs. Only the last loop writes.
 """
 
 import functools
@@ -43,14 +43,14 @@ def workers_for(rows: int, width: int, tables: int) -> int:
 
 
 class Source(NamedTuple):
-    """Where an input of the program lies: in a table by id, or else in a buffer by its place in the block."""
+    """Where an input of the program lies: in a table by id, or else in a buffer by its index in the block."""
 
     data: Pointer
     by_id: bool
 
 
 Sink = Callable[[Value, Value, Value], None]
-"""Writes `(place in the block, column, value)`."""
+"""Writes `(index in the block, column, value)`."""
 
 
 class Block:
@@ -158,9 +158,9 @@ class Block:
         lanes, ahead = min(LANES, 1 << (width - 1).bit_length()), rows_ahead(width)
 
         with builder.for_(0, self._size) as row:
-            own, next_ = (self._ids[row + offset].astype(I64) * width for offset in (0, ahead))
+            current, next_ = (self._ids[row + offset].astype(I64) * width for offset in (0, ahead))
             known = narrow | {position: buffer[row] for position, buffer in spilled.items()}
-            arrays = columns | {p: data + (own if by_id else row * width) for p, (data, by_id) in sources.items()}
+            arrays = columns | {p: data + (current if by_id else row * width) for p, (data, by_id) in sources.items()}
             rules = {position: REDUCTIONS[instructions[position].operation] for position in reductions}
             starts = {position: start(instructions[position].dtype) for position, (_, start) in rules.items()}
             partial = {p: Variable(builder.constant(starts[p], instructions[p].dtype, lanes)) for p in reductions}

@@ -152,9 +152,9 @@ class Value:
         return self.like(self.builder.ir.shuffle_vector(self.ir, (other or self).ir, mask))
 
     def pad(self, lanes: int, fill: float) -> "Value":
-        own = self.lanes or 1
-        filler = self.builder.constant(fill, self.dtype, own)
-        return self if own == lanes else self.shuffle([min(lane, own) for lane in range(lanes)], filler)
+        count = self.lanes or 1
+        padding = self.builder.constant(fill, self.dtype, count)
+        return self if count == lanes else self.shuffle([min(lane, count) for lane in range(lanes)], padding)
 
     def reduce(self, combine: Callable[["Value", "Value"], "Value"]) -> "Value":
         """Combine the lanes, a power of two of them, by halves."""
@@ -211,6 +211,7 @@ class Pointer:
         return Value(self.builder, self.builder.ir.ptrtoint(self.ir, register_type(I64)), I64)
 
     def unless(self, condition: Value, other: "Pointer") -> "Pointer":
+        """This address, or `other` if the condition holds."""
         return Pointer(self.builder, self.builder.ir.select(condition.ir, other.ir, self.ir), self.dtype)
 
     def prefetch(self) -> None:
@@ -287,7 +288,7 @@ class Builder:
         array.type = POINTER
         return Pointer(self, array, dtype)
 
-    def if_(self, condition: Value) -> contextlib.AbstractContextManager[Any]:
+    def if_(self, condition: Value) -> contextlib.AbstractContextManager[object]:
         return self.ir.if_then(condition.ir)
 
     @contextlib.contextmanager

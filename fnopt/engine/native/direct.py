@@ -1,7 +1,7 @@
 """Grouping by direct addressing: adding each id's gradient to a sum for its row.
 
-It is quicker than a sort if the table is small beside the batch. A row's sum is followed by a word that says whether it
-was named, and if so whether only as idle. Each thread adds up the ids of its own rows, in the batch's order.
+It is quicker than a sort if the table is small beside the batch. A row's sum is followed by a flag: 0, `_IDLE` or
+`_TOUCHED`. Each thread owns a range of rows, and accumulates their gradients in the batch's order.
 """
 
 import functools
@@ -41,8 +41,8 @@ class Direct(NamedTuple):
         )
         return sums[:1], -(-grad.num_rows // rows_per_task(grad.width))
 
-    def groups(self, frame: Frame, first_argument: int, task: Value, num_rows: Value) -> "_Named":
-        return _Named(self.layout, frame.argument(first_argument), task, num_rows)
+    def groups(self, frame: Frame, first_argument: int, task: Value, num_rows: Value) -> "_FlaggedRows":
+        return _FlaggedRows(self.layout, frame.argument(first_argument), task, num_rows)
 
     def add_up(self, frame: Frame, share: Value, worker: Value, _: Value) -> None:
         builder, width = frame.builder, self.layout.width
@@ -73,8 +73,8 @@ class Direct(NamedTuple):
 
 
 def _add(row: Pointer, term: Term | None, position: Value, width: int) -> None:
-    word = (row + width).view(I32)
-    word.store(_TOUCHED if term else word.load() | _IDLE)
+    flag = (row + width).view(I32)
+    flag.store(_TOUCHED if term else flag.load() | _IDLE)
     if term:
         values = term.values + (position // term.length).astype(I64) * width
         weight = term.weights[position] if term.weights else 1
@@ -93,8 +93,8 @@ def _register(direct: Direct) -> str:
     return runtime.register("sum", kernel)
 
 
-class _Named:
-    """The rows of a task's range that the gradient names."""
+class _FlaggedRows:
+    """The rows of a task's range that are touched or idle."""
 
     def __init__(self, layout: Layout, sums: runtime.Buffer, task: Value, num_rows: Value) -> None:
         builder, per_task = task.builder, rows_per_task(layout.width)
@@ -103,17 +103,17 @@ class _Named:
         stop = (task * per_task + per_task).minimum(num_rows)
         with builder.for_(task * per_task, stop) as row:
             self.ids[count.value] = row
-            count.value += self._word(row).differs(0).astype(I64)
+            count.value += self._flag(row).differs(0).astype(I64)
         self.count = count.value
         (self.ids + self.count).store((stop - 1).astype(I32).splat(LOOKAHEAD))
 
-    def _word(self, row: Value) -> Value:
+    def _flag(self, row: Value) -> Value:
         return (self._sums + (row * (self._width + 1) + self._width)).view(U32).load()
 
     def fill(self, first: Value, size: Value, sums: Pointer, touched: Pointer) -> None:
         with first.builder.for_(0, size) as i:
             row = self.ids[first + i].astype(I64)
-            touched[i] = self._word(row).equals(_TOUCHED)
+            touched[i] = self._flag(row).equals(_TOUCHED)
             for column in range(0, self._width, LANES):
                 total = (self._sums + (row * (self._width + 1) + column)).load(min(LANES, self._width - column))
                 (sums + (i * self._width + column)).store(total)

@@ -1,4 +1,4 @@
-"""What the two ways of grouping a gradient's ids, `sorting` and `direct`, offer the update kernel."""
+"""The interface between the update kernel and the two ways of deduplicating ids, `sorting` and `direct`."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -12,13 +12,13 @@ from fnopt.engine.program import RowGradient
 
 
 class Groups(Protocol):
-    """The `count` distinct rows of one task, as code. Their `ids` are valid, and so is the lookahead after them."""
+    """Emits code for the `count` unique rows of one task. `ids` has theirs, and then `LOOKAHEAD` more valid ids."""
 
     ids: Pointer
     count: Value
 
     def fill(self, first: Value, size: Value, sums: Pointer, touched: Pointer) -> None:
-        """Write the summed gradient of some of the rows, and whether the batch named each.
+        """Write the summed gradient of some of the rows, and whether the batch touched each.
 
         A row of zeros lies just before `sums`.
         """

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 from llvmlite import binding as llvm
 from llvmlite import ir
 
@@ -34,7 +35,7 @@ _API_VERSION = (0, 3)
 _SPINS = 200  # Then a waiting thread gives up its core, in case the thread that it waits for needs one.
 _PARALLEL = "fnopt_parallel"
 _lock = threading.RLock()
-_handlers: dict[str, Any] = {}
+_handlers: dict[str, object] = {}
 
 
 def _field(struct: Pointer, kind: str, name: str) -> Pointer:
@@ -218,7 +219,9 @@ def register(name: str, emit: Callable[[Frame], None]) -> str:
     return name
 
 
-def call(name: str, arguments: Sequence[Any], results: Sequence[Any], in_place: int = 0) -> list[jax.Array]:
+def call(
+    name: str, arguments: Sequence[ArrayLike], results: Sequence[jax.Array | jax.ShapeDtypeStruct], in_place: int = 0
+) -> list[jax.Array]:
     """Call a kernel. Its first `in_place` results share their memory with its first arguments."""
     types = [jax.ShapeDtypeStruct(result.shape, result.dtype) for result in results]
     return list(jax.ffi.ffi_call(name, types, input_output_aliases={i: i for i in range(in_place)})(*arguments))

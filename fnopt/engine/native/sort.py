@@ -1,4 +1,4 @@
-"""Grouping equal ids by a stable radix sort, whose time no choice of ids can spoil."""
+"""Grouping equal ids by a stable radix sort, which takes linear time whatever the ids are."""
 
 import functools
 
@@ -15,7 +15,7 @@ _IDS_PER_WORKER = 2**13
 
 
 def sort_ids(ids: jax.Array, num_rows: int) -> jax.Array:
-    """The pairs `(position, id)` in order of id, then of position. Filler has the id `num_rows`, and comes last."""
+    """The pairs `(position, id)` in order of id, then of position. Padding has the id `num_rows`, and comes last."""
     passes = -(-num_rows.bit_length() // _MOST_DIGIT_BITS)
     bits = -(-num_rows.bit_length() // passes)
     pairs = jax.ShapeDtypeStruct((len(ids), 2), jnp.int32)
@@ -47,24 +47,24 @@ class _Pass:
 
 
 def _count(frame: Frame, share: Value, worker: Value, digit: Value) -> None:
-    own, builder = _Pass(frame, share, digit), frame.builder
-    with builder.if_(digit.equals(0)), builder.for_(own.start, own.stop) as i:
-        own.source[i] = own.ids[i].view(U32).minimum(own.num_rows.astype(U32)).astype(I64) << 32 | i
-    with builder.for_(0, own.buckets) as bucket:
-        own.counts[bucket] = 0
-    with builder.for_(own.start, own.stop) as i:
-        counter = own.counter(own.source[i])
+    pass_, builder = _Pass(frame, share, digit), frame.builder
+    with builder.if_(digit.equals(0)), builder.for_(pass_.start, pass_.stop) as i:
+        pass_.source[i] = pass_.ids[i].view(U32).minimum(pass_.num_rows.astype(U32)).astype(I64) << 32 | i
+    with builder.for_(0, pass_.buckets) as bucket:
+        pass_.counts[bucket] = 0
+    with builder.for_(pass_.start, pass_.stop) as i:
+        counter = pass_.counter(pass_.source[i])
         counter.store(counter.load() + 1)
 
 
 def _move(frame: Frame, share: Value, worker: Value, digit: Value) -> None:
-    own = _Pass(frame, share, digit)
-    with frame.builder.for_(own.start, own.stop) as i:
-        pair = own.source[i]
-        counter = own.counter(pair)
+    pass_ = _Pass(frame, share, digit)
+    with frame.builder.for_(pass_.start, pass_.stop) as i:
+        pair = pass_.source[i]
+        counter = pass_.counter(pair)
         place = counter.load()
         counter.store(place + 1)
-        own.target[place] = pair
+        pass_.target[place] = pair
 
 
 def _sort(frame: Frame) -> None:

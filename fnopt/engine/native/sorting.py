@@ -1,4 +1,4 @@
-"""Grouping by sorting, which costs nothing for the rows that a batch misses.
+"""Grouping by sorting, whose cost depends on the batch and not on the table.
 
 The sorted ids are cut into tasks of a fixed length, and a task takes the ids whose runs start in it. A row's gradient
 is summed, in the batch's order, just before it is used, so no buffer holds all the sums.
@@ -36,7 +36,7 @@ class _Runs:
         builder, pairs, per_task = frame.builder, frame.argument(first_argument), rows_per_task(layout.width)
         self._layout, self._terms = layout, layout.terms(frame, first_argument + 1)
         self._pairs, self._length = pairs.data(U32), pairs.length()
-        self._named = sum((term.size for term in self._terms), builder.constant(0))  # The idle ids come after these.
+        self._batch_ids = sum((term.size for term in self._terms), builder.constant(0))  # The idle ids follow these.
         self._one = builder.stack(layout.dtype, 1)
         self._one.store(1)
         self.ids, self._starts = builder.stack(I32, per_task + LOOKAHEAD), builder.stack(I32, per_task + 1)
@@ -48,21 +48,21 @@ class _Runs:
             self.ids[count.value], self._starts[count.value] = (id_ := self._id(index)), index
             count.value += id_.differs(last.value).astype(I64)
             last.value = id_
-        with builder.if_((count.value > 0) & (last.value >= num_rows)):  # Filler is sorted last, as one run.
+        with builder.if_((count.value > 0) & (last.value >= num_rows)):  # Padding is sorted last, as one run.
             count.value -= 1
             stop.value, last.value = self._starts[count.value].astype(I64), builder.constant(-1)
 
         def continues() -> Value:
-            return (stop.value < self._length) & self._id(self._limited(stop.value)).equals(last.value)
+            return (stop.value < self._length) & self._id(self._clamped(stop.value)).equals(last.value)
 
         with builder.if_(count.value > 0), builder.while_(continues):
             stop.value += 1
         self.count = count.value
         self._starts[self.count] = stop.value
         with builder.for_(0, LOOKAHEAD) as i:
-            self.ids[self.count + i] = self._id(self._limited(stop.value + i)).minimum(num_rows - 1)
+            self.ids[self.count + i] = self._id(self._clamped(stop.value + i)).minimum(num_rows - 1)
 
-    def _limited(self, index: Value) -> Value:
+    def _clamped(self, index: Value) -> Value:
         return index.minimum(self._length - 1)
 
     def _position(self, index: Value) -> Value:
@@ -84,7 +84,7 @@ class _Runs:
     def fill(self, first: Value, size: Value, sums: Pointer, touched: Pointer) -> None:
         builder, width, zeros = first.builder, self._layout.width, sums + -self._layout.width
         with builder.for_(0, size) as row:
-            touched[row] = self._position(self._starts[first + row].astype(I64)) < self._named
+            touched[row] = self._position(self._starts[first + row].astype(I64)) < self._batch_ids
 
         columns = range(0, width, LANES) if width <= _WIDEST_IN_REGISTERS else ()
         running = {j: Variable(builder.constant(0, sums.dtype, min(LANES, width - j))) for j in columns}
@@ -93,7 +93,7 @@ class _Runs:
             is_first = self._id(index).differs(last.value)
             row.value, last.value = row.value + is_first.astype(I64), self._id(index)
             target, (values, weights) = sums + row.value * width, self._term(index, zeros)
-            weight, ahead = weights.load(), self._term(self._limited(index + rows_ahead(width)), zeros)
+            weight, ahead = weights.load(), self._term(self._clamped(index + rows_ahead(width)), zeros)
 
             def add(column: Value | int, lanes: int, before: Value) -> Value:
                 (ahead[0] + column).prefetch()

@@ -1,4 +1,4 @@
-"""From a row program's jaxpr to a flat list of instructions, which says all that its kernel depends on.
+"""From a row program's jaxpr to a flat list of instructions, which is also the cache key of its kernel.
 
 Whatever does not depend on the row, such as `b1**count`, is left to XLA and becomes an operand of the kernel. So do
 hyperparameters, and optimizers that differ only in those share a kernel.
@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Literal
 
 from fnopt import compat
@@ -21,6 +22,8 @@ from fnopt.engine.native.elementwise import OPERATIONS, PARAMETERS, REDUCTIONS
 from fnopt.engine.program import TracedProgram, UnsupportedError
 
 _LAYOUT = ("reshape", "squeeze", "transpose", "broadcast_in_dim", "copy", "name", "slice", *compat.SAME_VALUE)
+
+_Type = ShapedArray | jax.Array | jax.ShapeDtypeStruct  # Only its shape and dtype are read.
 
 
 class Instruction(NamedTuple):
@@ -59,9 +62,11 @@ def translate(program: TracedProgram, width: int) -> tuple[Code, list[jax.Array]
     """The program's code and operands. It runs under a trace, which records how to compute those."""
     translator = _Translator(width)
     variables = program.jaxpr.invars[len(program.constants) :]
-    inputs = [translator.add("input", (), var.aval, index) for index, var in enumerate(variables)]
+    inputs = [translator.add("input", (), compat.array_type(var), index) for index, var in enumerate(variables)]
     results = translator.run(program.jaxpr, [*map(_Uniform, program.constants), *inputs])
-    outputs = tuple(translator.result(item, var.aval) for item, var in zip(results, program.jaxpr.outvars))
+    outputs = tuple(
+        translator.result(item, compat.array_type(var)) for item, var in zip(results, program.jaxpr.outvars)
+    )
     operands = [jnp.stack(operand) if isinstance(operand, list) else operand for operand in translator.operands]
     types = tuple(operand.dtype for operand in operands)
     return Code(tuple(translator.positions), len(inputs), outputs, types, width), operands
@@ -76,7 +81,7 @@ class _Translator:
         self.operands: list[Any] = []
         self._scalars: dict[np.dtype, int] = {}  # The operand in which the scalars of each type are stacked.
 
-    def add(self, operation: str, arguments: Sequence[int], aval: Any, parameter: Any = None) -> int:
+    def add(self, operation: str, arguments: Sequence[int], aval: _Type, parameter: Any = None) -> int:
         dtype, size = aval.dtype, math.prod(aval.shape)
         if size not in (1, self.width) or not size:
             raise UnsupportedError(f"`{operation}` gives {size} entries for a row of {self.width}")
@@ -97,11 +102,11 @@ class _Translator:
             known.update(zip(eqn.outvars, self._apply(eqn, [read(atom) for atom in eqn.invars])))
         return [read(atom) for atom in jaxpr.outvars]
 
-    def result(self, item: int | _Uniform, aval: Any) -> int:
+    def result(self, item: int | _Uniform, aval: _Type) -> int:
         """An instruction with exactly this shape, which a uniform value may lack."""
         return item if isinstance(item, int) else self.add("broadcast_in_dim", [self._operand(item, aval)], aval)
 
-    def _operand(self, item: int | _Uniform, result: Any) -> int:
+    def _operand(self, item: int | _Uniform, result: _Type) -> int:
         """The instruction for an argument of an element-wise operation."""
         if isinstance(item, int):
             return item
@@ -119,8 +124,8 @@ class _Translator:
         stack.append(lax.reshape(lax.convert_element_type(scalar, aval.dtype), ()))
         return self.add("scalar", (), aval, (self._scalars[aval.dtype], len(stack) - 1))
 
-    def _apply(self, eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
-        name, avals = eqn.primitive.name, [var.aval for var in eqn.outvars]
+    def _apply(self, eqn: JaxprEqn, inputs: list[Any]) -> list[int | _Uniform]:
+        name, avals = eqn.primitive.name, [compat.array_type(var) for var in eqn.outvars]
         if all(isinstance(item, _Uniform) for item in inputs):
             with eqn.ctx.manager:
                 values = compat.bind(eqn, *(item.value for item in inputs))
@@ -133,8 +138,8 @@ class _Translator:
             return [self._elementwise("select_n", [inputs[0], *items], aval) for items, aval in zip(cases, avals)]
         return [self._first_order(eqn, inputs, avals[0])]
 
-    def _first_order(self, eqn: JaxprEqn, inputs: list[Any], aval: Any) -> int:
-        name, first = eqn.primitive.name, eqn.invars[0].aval
+    def _first_order(self, eqn: JaxprEqn, inputs: list[Any], aval: ShapedArray) -> int:
+        name, first = eqn.primitive.name, compat.array_type(eqn.invars[0])
         sizes = [math.prod(getattr(var.aval, "shape", ())) for var in (*eqn.outvars, *eqn.invars)]
         if name in (*_LAYOUT, *REDUCTIONS) and sizes[0] == sizes[1] and not _reorders(eqn):
             return inputs[0]
@@ -157,10 +162,10 @@ class _Translator:
             return self._elementwise("mul", [inputs[0], _Uniform(lax.div(np.float32(1), inputs[1].value))], aval)
         return self._elementwise(name, inputs, aval, eqn.params[PARAMETERS[name]] if name in PARAMETERS else None)
 
-    def _elementwise(self, name: str, inputs: Sequence[int | _Uniform], aval: Any, parameter: Any = None) -> int:
+    def _elementwise(self, name: str, inputs: Sequence[int | _Uniform], aval: _Type, parameter: Any = None) -> int:
         return self.add(name, [self._operand(item, aval) for item in inputs], aval, parameter)
 
-    def _reduction(self, name: str, position: int, operand: Any, result: Any) -> int:
+    def _reduction(self, name: str, position: int, operand: ShapedArray, result: ShapedArray) -> int:
         if result.dtype not in (F16, BF16):
             return self.add(name, [position], result)
         wide = self.add("convert_element_type", [position], operand.update(dtype=F32))
@@ -169,7 +174,7 @@ class _Translator:
 
 def _reorders(eqn: JaxprEqn) -> bool:
     """Whether entries change their order in memory, or meet entries from other places."""
-    shapes: list[Any] = [getattr(var.aval, "shape", ()) for var in eqn.invars]
+    shapes: list[tuple[int, ...]] = [getattr(var.aval, "shape", ()) for var in eqn.invars]
     if eqn.primitive.name == "dot_general":
         orders = list(zip(eqn.params["dimension_numbers"][0], shapes))
     elif eqn.primitive.name == "broadcast_in_dim":
@@ -188,7 +193,7 @@ def _reinterprets(eqn: JaxprEqn) -> bool:
     return is_bitcast and (types[0].itemsize != types[1].itemsize or not {F16, BF16}.isdisjoint(types))
 
 
-def _takes_one_entry(eqn: JaxprEqn, inputs: list[Any]) -> bool:
+def _takes_one_entry(eqn: JaxprEqn, inputs: Sequence[int | _Uniform]) -> bool:
     """Whether a gather is `indexing.take_entries`."""
     vector, index = (getattr(var.aval, "shape", ()) for var in eqn.invars)
     clips = eqn.params["mode"] == lax.GatherScatterMode.CLIP and tuple(eqn.params["slice_sizes"]) == (1,)
