@@ -1,4 +1,8 @@
-"""The `fnopt` command. Each subcommand is a module with `add_arguments(parser)` and `run(args)`."""
+"""The `fnopt` command. Each subcommand is a module with `add_arguments(parser)` and `run(args)`.
+
+Start with `demo`, a whole training program. Its data comes from `corpus` and `skipgrams`, and `demo_report` prints its
+results. `show` and `convert` work on parameter files, which `source` opens.
+"""
 
 import argparse
 import importlib.metadata

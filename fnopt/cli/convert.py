@@ -59,13 +59,13 @@ def _read_words(path: str) -> list[str]:
 
 
 def _left_out(contents: Contents, target: formats.Format) -> list[str]:
-    written = contents.matrices() if target.only_tables else contents.arrays
+    written = target.written(contents)
     lost = {
         "arrays": [path for path in contents.arrays if path not in written],
         "words": [] if "words" in target.holds else contents.words,
         "numbers": [] if "scalars" in target.holds else list(contents.numbers),
         "strings": [] if "scalars" in target.holds else list(contents.strings),
-        "float64 digits of": target.rounds(contents),
+        "float64 digits of": target.rounded_paths(contents),
         "metadata": [name for name in contents.metadata if not target.keeps_metadata(name)],
     }
     return [f"the {kind} {paths.listing(names, limit=3)}" for kind, names in lost.items() if names]

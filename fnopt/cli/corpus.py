@@ -1,4 +1,4 @@
-"""Text to learn from: files as people save them, or the English that ships with Python, as word ids."""
+"""The demo's corpus: text files in any common encoding, or the English that ships with Python, as word ids."""
 
 import codecs
 import collections
@@ -16,8 +16,8 @@ from fnopt.io.contents import FormatError
 from fnopt.io.files import FilePath, naming
 from fnopt.params.vocabulary import Vocabulary
 
-_NARROW = ("utf-8", "utf-8-sig", "cp1252")
-_ENCODINGS = (*_NARROW, "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_8_BIT = ("utf-8", "utf-8-sig", "cp1252")
+_ENCODINGS = (*_8_BIT, "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 _BINARY = "it is binary, not plain text. Unpack it, export its text, or save it as UTF-8"
 _STRAY_BYTE = re.compile("[\udc80-\udcff]")
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
@@ -80,7 +80,7 @@ def vocabulary(words: Sequence[str], min_count: int = 1, max_size: int | None = 
 
 
 def encode(words: Sequence[str], vocabulary: Sequence[str], unknown: int = -1) -> np.ndarray:
-    """Each word's place in the vocabulary, as int32.
+    """Each word's index in the vocabulary, as int32.
 
     >>> encode("to be or".split(), ["be", "to"]).tolist()
     [1, 0, -1]
@@ -100,7 +100,7 @@ def decode(data: bytes) -> str:
     # It also names no encoding for other control characters, or a first word such as GIF89a. Valid UTF-8 is still text.
     encoding = guess["encoding"]
     try:
-        text = _narrow(data) if encoding in _NARROW else data.decode(encoding or "utf-8")
+        text = _decode_8_bit(data) if encoding in _8_BIT else data.decode(encoding or "utf-8")
     except UnicodeDecodeError:
         cut_short = f"it starts like {str(encoding).upper()} text, but is binary or cut short"
         raise FormatError(cut_short if encoding else _BINARY) from None
@@ -109,7 +109,7 @@ def decode(data: bytes) -> str:
     return text.removeprefix("\ufeff")
 
 
-def _narrow(data: bytes) -> str:
+def _decode_8_bit(data: bytes) -> str:
     """UTF-8, Windows-1252, or the first with bits of the second pasted in, for which no detector has a name."""
     text = data.decode("utf-8", "surrogateescape")
     non_ascii = len(text) - len(text.encode("ascii", "ignore"))

@@ -1,7 +1,6 @@
 """Train subword word vectors on text, and time the step beside Optax's."""
 
 import argparse
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,17 +21,17 @@ def init_params(rows: int, vocabulary: int) -> dict[str, jax.Array]:
     return {"ngrams": jnp.zeros((rows, WIDTH)), "context": jnp.array(context)}
 
 
-def embed(params: dict[str, jax.Array], pieces: Any) -> jax.Array:
+def embed(params: dict[str, jax.Array], pieces: np.ndarray) -> jax.Array:
     """A word's vector is the mean of its n-grams' rows. This is ordinary indexing; fnopt finds the rows."""
     return params["ngrams"][pieces].mean(axis=-2)
 
 
 def loss_fn(params: dict[str, jax.Array], batch: Batch) -> jax.Array:
-    """Skip-gram with negative sampling: tell the words round a word from five times as many random ones."""
+    """Skip-gram with negative sampling: tell a word's context words from five times as many random ones."""
     vectors = embed(params, batch.pieces)
-    near = (vectors[:, None] * params["context"][batch.context]).sum(axis=-1)
-    far = vectors @ params["context"][batch.noise].T
-    return jax.nn.softplus(-near).mean() + 5 * jax.nn.softplus(far).mean()
+    positive = (vectors[:, None] * params["context"][batch.context]).sum(axis=-1)
+    negative = vectors @ params["context"][batch.noise].T
+    return jax.nn.softplus(-positive).mean() + 5 * jax.nn.softplus(negative).mean()
 
 
 def train(opt: fnopt.Optimizer, data: SkipGrams, steps: int, log: demo_report.Log) -> dict[str, jax.Array]:
@@ -67,10 +66,10 @@ def run(args: argparse.Namespace) -> None:
         fnopt.save(args.output, {"vectors": vectors}, format="word2vec", words=data.words)
         print(f"\nWrote {len(data.words):,} vectors to {args.output}.")
 
-    few = min(steps, 30 if args.exact else 10)
+    optax_steps = min(steps, 30 if args.exact else 10)
     dense = optax.adamw(schedule, weight_decay=DECAY)
-    theirs = demo_report.run_optax(dense, loss_fn, init_params(data.rows, len(data.words)), data, few)
+    theirs = demo_report.run_optax(dense, loss_fn, init_params(data.rows, len(data.words)), data, optax_steps)
     demo_report.step_times(ours, theirs)
     if args.exact:
-        train(lazy, data, few, inexact := demo_report.Log("lazy"))
-        demo_report.follows(theirs, ours, inexact)
+        train(lazy, data, optax_steps, inexact := demo_report.Log("lazy"))
+        demo_report.compare_losses(theirs, ours, inexact)

@@ -4,13 +4,17 @@ import functools
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 
 from fnopt.cli import corpus
 from fnopt.cli.skipgrams import PIECES, Batch, SkipGrams, pieces_of
+from fnopt.params.paths import PyTree
+
+if TYPE_CHECKING:
+    import optax
 
 FAVOURITES = ("file", "error", "integer", "socket", "thread", "month")
 
@@ -39,12 +43,14 @@ class Log:
         self.seconds.append(time.perf_counter() - self._started)
 
 
-def run_optax(opt: Any, loss_fn: Callable[..., jax.Array], params: Any, data: SkipGrams, steps: int) -> Log:
+def run_optax(
+    opt: "optax.GradientTransformation", loss_fn: Callable[..., jax.Array], params: PyTree, data: SkipGrams, steps: int
+) -> Log:
     """The same training with `jax.grad` and Optax, jitted and in place."""
     import optax
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
-    def step(params: Any, state: Any, batch: Batch) -> tuple[Any, Any, jax.Array]:
+    def step(params: PyTree, state: optax.OptState, batch: Batch) -> tuple[PyTree, optax.OptState, jax.Array]:
         loss, grads = jax.value_and_grad(loss_fn)(params, batch)
         updates, state = opt.update(grads, state, params)
         return optax.apply_updates(params, updates), state, loss
@@ -69,8 +75,10 @@ def loss(data: SkipGrams, before: jax.Array, after: jax.Array) -> None:
         print("The vectors have learned this text by heart. Give more text, or fewer --steps.")
 
 
-def neighbours(data: SkipGrams, vectors: jax.Array, asked: Sequence[str], embed: Callable[[Any], jax.Array]) -> None:
-    """A word that the text lacks still has a vector, from its n-grams."""
+def neighbours(
+    data: SkipGrams, vectors: jax.Array, asked: Sequence[str], embed: Callable[[np.ndarray], jax.Array]
+) -> None:
+    """Print each word's nearest neighbours. One that the text lacks still has a vector, from its n-grams."""
     shown = corpus.tokenize(" ".join(asked)) or _typical(data.words)
     queries = np.asarray(embed(np.array([pieces_of(word, data.rows) for word in shown])))
     table = np.asarray(vectors)
@@ -91,7 +99,7 @@ def _typical(words: list[str]) -> list[str]:
 
 
 def step_times(ours: Log, theirs: Log) -> None:
-    """The first step compiles, so it is left out."""
+    """Print the median step times. The first step compiles, so it is left out."""
     if len(theirs.seconds) < 2:
         print("\nStep time: not measured, because the only step includes compiling.")
         return
@@ -99,10 +107,11 @@ def step_times(ours: Log, theirs: Log) -> None:
     print(f"\nStep time: fnopt {fast:.1f} ms, Optax {slow:.1f} ms on the same model ({slow / fast:.1f} times as long)")
 
 
-def follows(optax: Log, exact: Log, lazy: Log) -> None:
-    steps = len(optax.losses)
+def compare_losses(dense: Log, exact: Log, lazy: Log) -> None:
+    """Print how closely the exact and the lazy losses follow those of Optax's dense step."""
+    steps = len(dense.losses)
     print(f"\nTraining loss on the same batches:\n  {'step':>4}  {'Optax':>9}  {'exact':>9}  {'lazy':>9}")
     for step in np.unique(np.linspace(0, steps - 1, 7).round().astype(int)):
-        print(f"  {step + 1:4}", *(f"{log.losses[step]:9.6f}" for log in (optax, exact, lazy)), sep="  ")
-    gaps = [np.abs(np.subtract(log.losses[:steps], optax.losses)).max() for log in (exact, lazy)]
+        print(f"  {step + 1:4}", *(f"{log.losses[step]:9.6f}" for log in (dense, exact, lazy)), sep="  ")
+    gaps = [np.abs(np.subtract(log.losses[:steps], dense.losses)).max() for log in (exact, lazy)]
     print(f"Largest difference from Optax: exact {gaps[0]:.1e}, lazy {gaps[1]:.1e}")

@@ -10,17 +10,17 @@ from fnopt.cli import corpus
 
 PIECES = 16  # Rows of the n-gram table for each word.
 WINDOW = np.array([-4, -3, -2, -1, 1, 2, 3, 4])
-NOISE = 128  # Random words that a whole batch shares.
+NOISE = 128  # Negative samples, which a whole batch shares.
 
 
 class Batch(NamedTuple):
     pieces: np.ndarray  # [words, PIECES] rows of the n-gram table
-    context: np.ndarray  # [words, len(WINDOW)] the words round each
-    noise: np.ndarray  # [NOISE]
+    context: np.ndarray  # [words, len(WINDOW)] ids of each word's context words
+    noise: np.ndarray  # [NOISE] ids of the negative samples
 
 
 def pieces_of(word: str, rows: int) -> list[int]:
-    """The rows of a word's 4- and 5-grams. The word's own row fills the other places, at least a quarter."""
+    """The rows of a word's 4- and 5-grams. The whole word's row pads them to `PIECES`, a quarter or more."""
     marked = f"<{word}>"
     grams = [marked[start : start + n] for n in (4, 5) for start in range(len(marked) - n + 1)]
     grams = grams[:: 1 + max(len(grams) - 1, 0) // (PIECES * 3 // 4)]
@@ -47,13 +47,13 @@ class SkipGrams:
 
         held = np.arange(len(ids)) // np.clip(len(ids) // 100, 5, 100) % 20 == 10
         self.holds_out = bool(held.sum() >= 5)
-        self._training = self._thinned(ids[~held] if self.holds_out else ids)
-        self.held_out = self._sample(self._thinned(ids[held]) if self.holds_out else ids, 8 * batch_size, seed=0)
+        self._training = self._subsampled(ids[~held] if self.holds_out else ids)
+        self.held_out = self._sample(self._subsampled(ids[held]) if self.holds_out else ids, 8 * batch_size, seed=0)
 
     def batch(self, step: int) -> Batch:
         return self._sample(self._training, self.batch_size, seed=1 + step)
 
-    def _thinned(self, ids: np.ndarray) -> np.ndarray:
+    def _subsampled(self, ids: np.ndarray) -> np.ndarray:
         """Copies of the text, each without a random share of its frequent words, as in word2vec."""
         ids = np.tile(ids, np.clip(4_000_000 // len(ids), 1, 16))
         kept = ids[np.random.default_rng(0).random(len(ids)) < self._keep[ids]]

@@ -6,13 +6,14 @@ import struct
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from fnopt.io.contents import FormatError
 from fnopt.io.files import Data
 
 
 class Stream(io.RawIOBase):
-    """Bytes as a file, without the copy that `io.BytesIO` makes of a map."""
+    """Bytes as a file, without the copy that `io.BytesIO` makes of a memory map."""
 
     def __init__(self, data: Data) -> None:
         self.data, self.position = data, 0
@@ -55,7 +56,7 @@ class Cursor:
         """Little-endian fields, in the notation of `struct`."""
         return struct.unpack("<" + layout, self.take(struct.calcsize("<" + layout), what))
 
-    def array(self, dtype: Any, shape: tuple[int, ...], what: str) -> np.ndarray:
+    def array(self, dtype: DTypeLike, shape: tuple[int, ...], what: str) -> np.ndarray:
         """A read-only array that points into the file."""
         dtype, size = np.dtype(dtype), math.prod(shape)
         return np.frombuffer(self.data, dtype, size, self.skip(size * dtype.itemsize, what)).reshape(shape)

@@ -15,13 +15,14 @@ import numpy as np
 from fnopt.io.binary import Cursor
 from fnopt.io.contents import Advance, Contents, FormatError, Unreadable, blocks, checked_shape, encoded
 from fnopt.io.files import Data
+from fnopt.params.paths import AnyArray
 
 VERSION = 2
 ALIGNMENT = 64
 LARGE = 1 << 20  # An array of this many bytes is worth mapping rather than copying.
 
 _MAX_HEADER = 100_000_000  # The limit of the safetensors library.
-_METADATA, _OURS, _PADDING, _SPILLED = "__metadata__", "fnopt.", "__padding__/", "__text__/"
+_METADATA, _PREFIX, _PADDING, _SPILLED = "__metadata__", "fnopt.", "__padding__/", "__text__/"
 _DTYPES = {
     "BOOL": "bool",
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
@@ -40,7 +41,7 @@ _PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 
 
 def recognizes(head: bytes) -> bool:
-    """A length and then JSON. In Marian's files a version of 1 can be followed by the same byte."""
+    """A length and then JSON. A length of 1 is left to Marian, whose version 1 can also be followed by `{`."""
     return head[8:].lstrip()[:1] == b"{" and b"\0" in head[:8] and int.from_bytes(head[:8], "little") > 1
 
 
@@ -48,11 +49,11 @@ def read(data: Data, advance: Advance) -> Contents:
     cursor = Cursor(data)
     header = _read_header(cursor)
     metadata = _checked(header.pop(_METADATA, None) or {}, dict, (str,), "the metadata")
-    version = _checked_version(metadata.get(_OURS + "version", "1"))
+    version = _checked_version(metadata.get(_PREFIX + "version", "1"))
     arrays, unreadable = _read_arrays(cursor, header)
 
     def field(name: str, container: type, *kinds: type) -> Any:
-        text, what = metadata.get(_OURS + name), f"the entry {_OURS + name!r}"
+        text, what = metadata.get(_PREFIX + name), f"the entry {_PREFIX + name!r}"
         value = container() if text is None else _parse(text, what)
         if isinstance(value, str) and value in arrays:
             value = _parse(arrays.pop(value).tobytes(), what)
@@ -69,7 +70,7 @@ def read(data: Data, advance: Advance) -> Contents:
         arrays,
         tables=[path for path in field("tables", list, str) if path in arrays],
         words=words or None,
-        metadata={name: text for name, text in metadata.items() if not name.startswith(_OURS)},
+        metadata={name: text for name, text in metadata.items() if not name.startswith(_PREFIX)},
         key_impls={path: impl for path, impl in field("keys", dict, str).items() if path in arrays},
         scalars=scalars,
         static=static,
@@ -103,11 +104,11 @@ def _check_names(contents: Contents) -> None:
             raise FormatError(f"the path {path!r} is reserved. Rename it")
     for name, text in contents.metadata.items():
         encoded(name + text)
-        if name.startswith(_OURS):
-            raise FormatError(f"the metadata name {name!r} is reserved, as all that start with {_OURS!r} are")
+        if name.startswith(_PREFIX):
+            raise FormatError(f"the metadata name {name!r} is reserved, as all that start with {_PREFIX!r} are")
 
 
-def _in_stored_order(arrays: dict[str, Any]) -> dict[str, Any]:
+def _in_stored_order(arrays: dict[str, AnyArray]) -> dict[str, AnyArray]:
     """An order in which every large array is aligned. Safetensors allows no gaps, so padding is an array."""
 
     def rank(path: str) -> tuple[bool, bool, int]:
@@ -124,8 +125,8 @@ def _in_stored_order(arrays: dict[str, Any]) -> dict[str, Any]:
     return stored
 
 
-def _entry(path: str, array: Any) -> dict[str, Any]:
-    """A type that safetensors lacks is stored as bytes, or as pairs if it is complex."""
+def _entry(path: str, array: AnyArray) -> dict[str, Any]:
+    """An array's header entry. A dtype that safetensors lacks is stored as bytes, or as pairs if it is complex."""
     dtype, shape = array.dtype, list(array.shape)
     if dtype.name in _CODES:
         return {"dtype": _CODES[dtype.name], "shape": shape}
@@ -136,12 +137,12 @@ def _entry(path: str, array: Any) -> dict[str, Any]:
     raise FormatError(f"{path!r} has the dtype {dtype}, which is not one of JAX's. Cast it or leave it out")
 
 
-def _json(value: Any) -> str:
+def _json(value: object) -> str:
     return json.dumps(value, separators=(",", ":"))
 
 
 def _texts(contents: Contents) -> tuple[dict[str, str], dict[str, np.ndarray]]:
-    """The entries that grow with the user's data. A long one becomes an array of bytes, and the entry its name."""
+    """The metadata whose size depends on the tree, as JSON. A long text moves to a byte array, which it names."""
     fields = {
         "numbers": contents.numbers,
         "strings": contents.strings,
@@ -158,17 +159,17 @@ def _texts(contents: Contents) -> tuple[dict[str, str], dict[str, np.ndarray]]:
     return texts, spilled
 
 
-def _metadata(contents: Contents, stored: dict[str, Any], texts: dict[str, str]) -> dict[str, str]:
+def _metadata(contents: Contents, stored: dict[str, AnyArray], texts: dict[str, str]) -> dict[str, str]:
     fields = {
         "dtypes": {path: x.dtype.name for path, x in stored.items() if x.dtype.name not in _CODES},
         "keys": contents.key_impls,
         "tables": contents.tables,
         "padding": [path for path in stored if path.startswith(_PADDING)],
     }
-    ours = {_OURS + name: _json(value) for name, value in fields.items() if value}
-    ours |= {_OURS + name: text for name, text in texts.items()}
+    reserved = {_PREFIX + name: _json(value) for name, value in fields.items() if value}
+    reserved |= {_PREFIX + name: text for name, text in texts.items()}
     # A converted file keeps its version, since version 2 promises that no string was left out.
-    return {_OURS + "version": str(contents.version or VERSION), **ours, **contents.metadata}
+    return {_PREFIX + "version": str(contents.version or VERSION), **reserved, **contents.metadata}
 
 
 def _read_header(cursor: Cursor) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Files that are compressed as a whole. Their content tells how on reading, and their suffix on writing."""
+"""gzip, bzip2 and xz. Reading detects the codec from the first bytes, and writing chooses it by the suffix."""
 
 import contextlib
 import importlib
@@ -7,6 +7,7 @@ import os
 import re
 import zlib
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any, BinaryIO, NamedTuple, cast
 
 from fnopt.io.binary import Stream
@@ -19,7 +20,7 @@ class Codec(NamedTuple):
 
     module: str
     magic: bytes
-    compressor: Callable[[Any], Any]
+    compressor: Callable[[ModuleType], Any]
 
 
 _BY_SUFFIX = {

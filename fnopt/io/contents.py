@@ -3,17 +3,19 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from fnopt.params import paths
+from fnopt.params.paths import AnyArray
 
-Advance = Callable[[int], Any]
-"""Called with the number of bytes that a reader or writer has just got through."""
+Advance = Callable[[int], object]
+"""A progress callback, called with the number of bytes that were just read or written."""
 
+T = TypeVar("T")
 Scalar = bool | int | float | str
 
 MAX_RANK = 32
@@ -25,7 +27,7 @@ class FormatError(ValueError):
 
 
 class Unreadable(NamedTuple):
-    """An entry that is no array of JAX's. `raw` has its values if they lack only a dtype, which `like` can give."""
+    """An entry that is not a JAX array. `holds` describes it, and `raw` has its bytes if only a dtype is missing."""
 
     holds: str
     raw: np.ndarray | None = None
@@ -39,8 +41,8 @@ class Contents:
         key_impls: The random generator of each array that holds raw PRNG keys.
         scalars: The leaves that are Python numbers or strings.
         static: The `repr` of each dataclass field that is part of the tree's structure.
-        unreadable: The entries that were passed over.
-        doubts: What the user should be warned of, although the file could be read.
+        unreadable: The entries that were skipped.
+        warnings: Messages for the user about a file that could still be read.
         version: The format version, if it is a checkpoint.
     """
 
@@ -52,7 +54,7 @@ class Contents:
     scalars: dict[str, Scalar] = dataclasses.field(default_factory=dict)
     static: dict[str, str] = dataclasses.field(default_factory=dict)
     unreadable: dict[str, Unreadable] = dataclasses.field(default_factory=dict)
-    doubts: list[str] = dataclasses.field(default_factory=list)
+    warnings: list[str] = dataclasses.field(default_factory=list)
     version: int | None = None
 
     @property
@@ -71,7 +73,7 @@ class Contents:
     def renamed(self, rename: Callable[[str], str | None]) -> "Contents":
         """The same under other paths. What `rename` gives `None` for is left out."""
 
-        def moved(entries: dict[str, Any]) -> dict[str, Any]:
+        def moved(entries: dict[str, T]) -> dict[str, T]:
             return {new: value for path, value in entries.items() if (new := rename(path)) is not None}
 
         return dataclasses.replace(
@@ -99,7 +101,7 @@ class Contents:
                 return self.renamed(lambda path, start=start: path[len(start) :] if path.startswith(start) else None)
         raise FormatError(f"nothing lies under {prefix!r}. The nearest paths are {paths.nearest(prefix, known)}")
 
-    def matrices(self) -> dict[str, Any]:
+    def matrices(self) -> dict[str, AnyArray]:
         """The arrays for a format that holds only tables: those marked as tables, or else all."""
         chosen = {path: self.arrays[path] for path in self.tables or self.arrays}
         if not chosen:
@@ -112,7 +114,7 @@ class Contents:
                 )
         return chosen
 
-    def one_table(self) -> tuple[str, Any]:
+    def one_table(self) -> tuple[str, AnyArray]:
         """The table that words can belong to, and its path."""
         if len(matrices := self.matrices()) > 1:
             raise FormatError(f"words belong to one table, not to {paths.listing(matrices)}. Choose one with `tables`")
@@ -155,17 +157,17 @@ def decoded(text: bytes, what: str) -> str:
         raise FormatError(f"{what} is not UTF-8: {text[:40]!r}") from None
 
 
-def to_host(array: Any) -> np.ndarray:
+def to_host(array: AnyArray) -> np.ndarray:
     """An array's values, without a copy where they are in the host's memory already."""
     if isinstance(array, jax.Array):
-        # JAX keeps a host copy for as long as the array lives, so ask a short-lived twin for it.
+        # JAX keeps a host copy for as long as the array lives, so convert a temporary array that shares its buffers.
         shards = [shard.data for shard in array.addressable_shards]
         array = jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
     array = np.asarray(array)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
-def blocks(array: Any, advance: Advance, size: int = _BLOCK) -> Iterator[np.ndarray]:
+def blocks(array: AnyArray, advance: Advance, size: int = _BLOCK) -> Iterator[np.ndarray]:
     """An array's values in row-major order, `size` at a time."""
     flat = to_host(array).reshape(-1)
     for start in range(0, flat.size, size):
@@ -174,7 +176,7 @@ def blocks(array: Any, advance: Advance, size: int = _BLOCK) -> Iterator[np.ndar
         advance(block.nbytes)
 
 
-def float32_blocks(path: str, array: Any, advance: Advance, size: int = _BLOCK) -> Iterator[np.ndarray]:
+def float32_blocks(path: str, array: AnyArray, advance: Advance, size: int = _BLOCK) -> Iterator[np.ndarray]:
     """`blocks` for a format that holds only float32."""
     if not jnp.issubdtype(array.dtype, jnp.floating):
         raise FormatError(

@@ -53,7 +53,7 @@ def map_file(path: FilePath) -> Data:
 
 @contextlib.contextmanager
 def unmapping() -> Iterator[Maps]:
-    """See that the maps added to this set are gone at the end, since Windows cannot replace a file that is mapped."""
+    """Unmap the memory maps added to this set on exit, since Windows cannot replace a file that is mapped."""
     maps, outer = weakref.WeakSet(), sys.exception()
     try:
         yield maps
@@ -63,7 +63,7 @@ def unmapping() -> Iterator[Maps]:
             traceback.clear_frames(cause.__traceback__)
             cause = cause.__context__
         raise
-    # A thread of JAX's lets go of the arrays that it has copied, and they are freed at the next call after that.
+    # JAX releases the source of a copy on another thread, and frees it only during a later call. So make some calls.
     for attempt in itertools.takewhile(lambda _: maps, range(20)):
         time.sleep(attempt / 1000)
         jax.device_put(0)
@@ -87,7 +87,7 @@ def _advise(data: Data, advice: str) -> None:
 
 @contextlib.contextmanager
 def replacing(path: FilePath, sync: bool = False) -> Iterator[BinaryIO]:
-    """A new file that takes the place of `path` once it is complete, and never before."""
+    """Write to a temporary file, and rename it to `path` atomically once it is complete."""
     target = Path(os.path.realpath(path))
     previous = target.stat() if target.exists() else None
     if previous and not stat.S_ISREG(previous.st_mode):

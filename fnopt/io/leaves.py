@@ -9,10 +9,10 @@ import jax.numpy as jnp
 
 from fnopt.params import paths
 from fnopt.params.packed import is_packed
-from fnopt.params.paths import PyTree
+from fnopt.params.paths import AnyArray, PyTree, PyTreeDef
 
 
-def flatten(tree: PyTree) -> tuple[dict[str, Any], Any]:
+def flatten(tree: PyTree) -> tuple[dict[str, Any], PyTreeDef]:
     """Every leaf by its path. A `Packed` of parameters stays whole, for the caller to open."""
     return paths.flatten(tree, stop=is_packed_arrays)
 
@@ -22,26 +22,21 @@ def is_packed_arrays(node: Any) -> bool:
     return is_packed(node) and all(paths.is_array(x) and x.ndim == 1 for x in node.buffers.values())
 
 
-def is_key(leaf: Any) -> bool:
+def is_key(leaf: AnyArray | jax.ShapeDtypeStruct) -> bool:
     return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def key_impl(keys: jax.Array) -> str:
-    """The name of the keys' generator. For one that JAX did not define, only the `repr` has it."""
-    return repr(jax.random.key_impl(keys)).removeprefix("PRNGSpec(").strip("')")
-
-
-def is_number(leaf: Any) -> bool:
+def is_number(leaf: object) -> bool:
     """Whether a leaf is a Python number, such as a step count."""
     return type(leaf) in (bool, int, float)
 
 
-def is_scalar(leaf: Any) -> bool:
+def is_scalar(leaf: object) -> bool:
     """Whether a leaf is a Python number or string, which a checkpoint keeps beside the arrays."""
     return is_number(leaf) or type(leaf) is str
 
 
-def is_code(leaf: Any) -> bool:
+def is_code(leaf: object) -> bool:
     """Whether a leaf is a function or a class. It belongs to the program, so no file is expected to keep it."""
     if isinstance(leaf, functools.partial):
         return is_code(leaf.func) and not any(map(paths.is_array, jax.tree.leaves((leaf.args, leaf.keywords))))
@@ -66,10 +61,10 @@ def static_fields(tree: PyTree, prefix: str = "") -> dict[str, str]:
     return found
 
 
-def _is_dataclass(node: Any) -> bool:
+def _is_dataclass(node: object) -> bool:
     """Flax's boxes do not count. They hold only how an array is sharded, which may well differ on loading."""
     return dataclasses.is_dataclass(type(node)) and not hasattr(node, "unbox")
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: object) -> bool:
     return all(map(_is_plain, value)) if type(value) is tuple else value is None or is_scalar(value)

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Sharding
 
 from fnopt.io import formats, leaves, matching, placing, vocabularies
 from fnopt.io.checkpoint import ALIGNMENT
@@ -16,11 +17,12 @@ from fnopt.io.files import FilePath, Maps, naming, release, stop_reading_ahead, 
 from fnopt.io.progress import progress_bar
 from fnopt.params import paths
 from fnopt.params.packed import close_packed
-from fnopt.params.paths import PyTree
+from fnopt.params.paths import AnyArray, PyTree
 from fnopt.params.tree import Params
 from fnopt.params.vocabulary import Vocabulary
 
-Place = Callable[[str, np.ndarray, Any], Any]
+Place = Callable[[str, np.ndarray, Sharding | None], AnyArray]
+"""Hands an array from the file to JAX, given its path and the sharding that it should have."""
 
 
 def load(
@@ -71,7 +73,7 @@ def load_pretrained(path: FilePath, vocabulary: Vocabulary, *, format: str | Non
 
 @dataclasses.dataclass(frozen=True)
 class Description:
-    """What a file says beside its numbers.
+    """A file's format, shapes and metadata, without its arrays' values.
 
     Attributes:
         format: The name of its format.
@@ -103,13 +105,13 @@ def as_params(contents: Contents, place: Place = lambda name, array, sharding: a
     arrays = {name: place(name, contents.arrays.pop(name), None) for name in list(contents.arrays)}
     for name, impl in contents.key_impls.items():
         with contextlib.suppress(TypeError, ValueError):  # Only `like` can supply a generator that JAX lacks.
-            words: Any = np.array(arrays[name])  # A copy, so that the key does not keep the file mapped.
-            arrays[name] = jax.random.wrap_key_data(words, impl=impl)
+            data: Any = np.array(arrays[name])  # A copy, so that the key does not keep the file mapped.
+            arrays[name] = jax.random.wrap_key_data(data, impl=impl)
     return Params(arrays)
 
 
 def report_unreadable(path: FilePath, contents: Contents) -> None:
-    """Warn of the entries that were passed over, or raise if there is nothing else."""
+    """Warn of the entries that were skipped, or raise if there is nothing else."""
     entries = [f"{name!r} holds {entry.holds}" for name, entry in contents.unreadable.items()]
     listing = "; ".join(entries[:8]) + (f"; and {len(entries) - 8:,} more" if len(entries) > 8 else "")
     if entries and not contents.arrays:
@@ -118,13 +120,15 @@ def report_unreadable(path: FilePath, contents: Contents) -> None:
         warn("Loading", path, f"left out what is not an array of plain numbers: {listing}")
 
 
-def _load(path: FilePath, like: PyTree, prefix: str, mmap: bool, format: str | None, progress: bool, maps: Maps) -> Any:
+def _load(
+    path: FilePath, like: PyTree, prefix: str, mmap: bool, format: str | None, progress: bool, maps: Maps
+) -> PyTree:
     source, contents, place = _open(path, format, mmap, maps, progress)
     contents = contents.under(prefix)
     total = sum(array.nbytes for array in contents.arrays.values())
     with progress_bar(progress, "loading", total) as advance:
 
-        def place_and_count(name: str, array: np.ndarray, sharding: Any) -> Any:
+        def place_and_count(name: str, array: np.ndarray, sharding: Sharding | None) -> AnyArray:
             advance(array.nbytes)
             return place(name, array, sharding)
 
@@ -134,21 +138,23 @@ def _load(path: FilePath, like: PyTree, prefix: str, mmap: bool, format: str | N
         return as_params(contents, place_and_count)
 
 
-def _load_vectors(path: FilePath, mmap: bool, format: str | None, maps: Maps) -> tuple[list[str], Any]:
+def _load_vectors(path: FilePath, mmap: bool, format: str | None, maps: Maps) -> tuple[list[str], AnyArray]:
     _, contents, place = _open(path, format, mmap, maps)
     words, table = contents.word_table()
     return words, place("table", table, None)
 
 
-def _load_pretrained(path: FilePath, vocabulary: Vocabulary, format: str | None, maps: Maps) -> tuple[np.ndarray, Any]:
+def _load_pretrained(
+    path: FilePath, vocabulary: Vocabulary, format: str | None, maps: Maps
+) -> tuple[np.ndarray, AnyArray]:
     if not isinstance(vocabulary, Vocabulary):
         raise TypeError(f"load_pretrained needs a Vocabulary, but got a {type(vocabulary).__name__}.")
     _, contents, place = _open(path, format, False, maps)
     words, table = contents.word_table()
-    ids, places = vocabularies.rows_of_words(vocabulary, words)
+    ids, indices = vocabularies.rows_of_words(vocabulary, words)
     if not len(ids):
         warn("Loading", path, f"none of its words, such as {paths.listing(words[:3])}, is a key. Assign the keys first")
-    return ids, place("table", table[places], None)
+    return ids, place("table", table[indices], None)
 
 
 def _describe(path: FilePath, format: str | None) -> Description:
@@ -174,12 +180,12 @@ def _open(
     if mmap and isinstance(data, bytes):
         warn("Loading", path, "it is read into memory instead of mapped, because it is compressed or no plain file")
 
-    def copied(name: str, array: np.ndarray, sharding: Any) -> Any:
+    def copied(name: str, array: np.ndarray, sharding: Sharding | None) -> AnyArray:
         placed = placing.copied(array, sharding)
         release(data)
         return placed
 
-    def mapped(name: str, array: np.ndarray, sharding: Any) -> Any:
+    def mapped(name: str, array: np.ndarray, sharding: Sharding | None) -> AnyArray:
         if placing.is_misaligned(array):
             reason = f"it does not start at a multiple of {ALIGNMENT} bytes. Rewrite the file with `fnopt convert`"
             warn("Loading", path, f"{name!r} is copied instead of mapped, because {reason}")
@@ -199,7 +205,7 @@ def _restored(file: FilePath, like: PyTree, contents: Contents, place: Place, na
     stored = list(contents.arrays or contents.unreadable or contents.scalars)
     if len(wanted) == len(stored) == 1 and (nameless or "" in expected):
         contents = contents.renamed(lambda path: wanted[0] if path == stored[0] else path)
-    arrays = matching.fitted(contents, expected)
+    arrays = matching.matched_arrays(contents, expected)
     if report := matching.not_restored(contents, expected, leaves.static_fields(like) if contents.static else {}):
         warn("Loading", file, report)
     if changed := [text for path in saved for text in vocabularies.changed_settings(path, saved[path], asked[path])]:
@@ -213,7 +219,7 @@ def _restored_leaf(
     arrays: dict[str, np.ndarray], scalars: dict[str, Scalar], place: Place, path: str, like: Any
 ) -> Any:
     if leaves.is_packed_arrays(like):
-        parts, layout = paths.flatten(matching.described(like))
+        parts, layout = paths.flatten(matching.packed_shapes(like))
         parts = {name: _restored_leaf(arrays, scalars, place, paths.join(path, name), x) for name, x in parts.items()}
         packed = close_packed(paths.unflatten(layout, parts))
         return jax.tree.map(lambda new, old: jax.device_put(new, placing.sharding_of(old)), packed, like)

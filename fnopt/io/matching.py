@@ -1,4 +1,4 @@
-"""Fitting what a file holds to the tree that the caller expects."""
+"""Checking a file's contents against `like`, the tree that the caller expects, and casting them to its dtypes."""
 
 import warnings
 from typing import Any
@@ -7,27 +7,29 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fnopt import compat
 from fnopt.io import leaves
 from fnopt.io.contents import Contents, FormatError
 from fnopt.params import paths
-from fnopt.params.packed import open_packed
+from fnopt.params.packed import Opened, Packed, open_packed
+from fnopt.params.paths import PyTree
 
 _SHOWN = 20
 
 
 def expected_leaves(nodes: dict[str, Any]) -> dict[str, Any]:
-    """The leaves of a flattened tree that are not code, with those in a `Packed` described under their paths."""
+    """The leaves that a file should hold: all but functions and classes, with each `Packed` opened into shapes."""
     expected = {}
     for path, node in nodes.items():
         if leaves.is_packed_arrays(node):
-            parts = paths.arrays(described(node))
+            parts = paths.arrays(packed_shapes(node))
             expected |= {paths.join(path, name): part for name, part in parts.items()}
         elif not leaves.is_code(node):
             expected[path] = node
     return expected
 
 
-def never_saved(like: Any, contents: Contents) -> list[str]:
+def never_saved(like: PyTree, contents: Contents) -> list[str]:
     """The paths of the subclasses of `dict` of which the file has nothing. Until version 2, `save` left them out."""
     if (contents.version or 1) > 1:
         return []
@@ -37,17 +39,17 @@ def never_saved(like: Any, contents: Contents) -> list[str]:
     return [path for path in subclasses if not any(name.startswith(path + "/") for name in stored)]
 
 
-def described(packed: Any) -> Any:
+def packed_shapes(packed: Packed) -> Opened:
     """A `Packed` opened into the shapes and dtypes of its arrays."""
     return open_packed(jax.tree.map(lambda buffer: jax.ShapeDtypeStruct(buffer.shape, buffer.dtype), packed))
 
 
-def fitted(contents: Contents, expected: dict[str, Any]) -> dict[str, np.ndarray]:
+def matched_arrays(contents: Contents, expected: dict[str, Any]) -> dict[str, np.ndarray]:
     """The stored array for each expected leaf, in its dtype. Every mismatch is reported at once."""
     # A step count often starts as a Python number and is an array after the first step.
     stored = {path: np.asarray(x) for path, x in contents.numbers.items() if paths.is_array(expected.get(path))}
     stored |= _with_dtypes_of_like(contents, expected) | contents.arrays
-    faults = {
+    mismatches = {
         "missing from the file": [repr(p) for p, x in expected.items() if paths.is_array(x) and p not in stored],
         "extra in the file": [repr(path) for path in stored if not _takes_array(expected.get(path))],
         "misshapen": [],
@@ -58,24 +60,24 @@ def fitted(contents: Contents, expected: dict[str, Any]) -> dict[str, np.ndarray
         array, like, impl = stored[path], expected[path], contents.key_impls.get(path)
         shape = () if leaves.is_number(like) else _stored_form(like).shape
         if array.shape != shape and impl == _impl_name(like):
-            faults["misshapen"].append(f"{path!r} is {array.shape} in the file and {shape} in `like`")
+            mismatches["misshapen"].append(f"{path!r} is {array.shape} in the file and {shape} in `like`")
         elif (converted := _converted(array, impl, like, from_number=path in contents.scalars)) is None:
             found = f"key<{impl}>" if impl else array.dtype
             wanted = getattr(like, "dtype", type(like).__name__)
-            faults["of a dtype that does not convert exactly"].append(
+            mismatches["of a dtype that does not convert exactly"].append(
                 f"{path!r} is {found} in the file and {wanted} in `like`"
             )
         else:
             arrays[path] = converted
-    if any(faults.values()):
-        raise FormatError(_report(faults))
+    if any(mismatches.values()):
+        raise FormatError(_report(mismatches))
     return arrays
 
 
 def not_restored(contents: Contents, expected: dict[str, Any], static: dict[str, str]) -> str | None:
     """A report of the leaves, other than arrays, in which `like` and the file differ. `static` is that of `like`."""
     stored = contents.arrays.keys() | contents.scalars.keys()
-    faults = {
+    mismatches = {
         "missing from the file, which keep the values of `like`": [
             repr(path)
             for path, like in expected.items()
@@ -90,19 +92,19 @@ def not_restored(contents: Contents, expected: dict[str, Any], static: dict[str,
             if static.get(path, saved) != saved
         ],
     }
-    return _report(faults) if any(faults.values()) else None
+    return _report(mismatches) if any(mismatches.values()) else None
 
 
-def _takes_array(like: Any) -> bool:
+def _takes_array(like: object) -> bool:
     return paths.is_array(like) or leaves.is_number(like)
 
 
-def _takes_scalar(like: Any) -> bool:
+def _takes_scalar(like: object) -> bool:
     return paths.is_array(like) or leaves.is_scalar(like)
 
 
 def _with_dtypes_of_like(contents: Contents, expected: dict[str, Any]) -> dict[str, np.ndarray]:
-    """The wanted entries that lack a dtype. `like` must name one of their size that NumPy saves without its name."""
+    """View entries that were stored as raw bytes in `like`'s dtype. NumPy stores bfloat16 and its kin that way."""
     arrays = {}
     for path, entry in contents.unreadable.items():
         like: Any = expected.get(path)
@@ -114,13 +116,15 @@ def _with_dtypes_of_like(contents: Contents, expected: dict[str, Any]) -> dict[s
     return arrays
 
 
-def _report(faults: dict[str, list[str]]) -> str:
-    return "it does not match `like`. " + ". ".join(_sentence(*fault) for fault in faults.items() if fault[1])
+def _report(mismatches: dict[str, list[str]]) -> str:
+    return "it does not match `like`. " + ". ".join(
+        _sentence(kind, found) for kind, found in mismatches.items() if found
+    )
 
 
-def _sentence(kind: str, faults: list[str]) -> str:
-    more = f" and {len(faults) - _SHOWN:,} more" if len(faults) > _SHOWN else ""
-    return f"Paths {kind}: {', '.join(faults[:_SHOWN])}{more}"
+def _sentence(kind: str, mismatches: list[str]) -> str:
+    more = f" and {len(mismatches) - _SHOWN:,} more" if len(mismatches) > _SHOWN else ""
+    return f"Paths {kind}: {', '.join(mismatches[:_SHOWN])}{more}"
 
 
 def _wants_key(like: Any) -> bool:
@@ -128,7 +132,7 @@ def _wants_key(like: Any) -> bool:
 
 
 def _stored_form(like: Any) -> Any:
-    """A leaf as a file holds it: keys as their raw words."""
+    """A leaf as a file holds it: PRNG keys as their uint32 data."""
     if not leaves.is_key(like):
         return like
     return jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(like.shape, like.dtype))
@@ -157,5 +161,5 @@ def _converted(array: np.ndarray, impl: str | None, like: Any, from_number: bool
 def _impl_name(like: Any) -> str | None:
     if not _wants_key(like):
         return None
-    words = _stored_form(jax.ShapeDtypeStruct((), like.dtype))
-    return leaves.key_impl(jax.random.wrap_key_data(jnp.zeros(words.shape, words.dtype), dtype=like.dtype))
+    data = _stored_form(jax.ShapeDtypeStruct((), like.dtype))
+    return compat.key_impl_name(jax.random.wrap_key_data(jnp.zeros(data.shape, data.dtype), dtype=like.dtype))

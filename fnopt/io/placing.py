@@ -1,4 +1,4 @@
-"""From an array that was read to one that JAX holds."""
+"""Putting an array that was read from a file on its devices, as a copy or as a view of the mapped file."""
 
 from typing import Any
 
@@ -7,10 +7,11 @@ import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding, Sharding
 
 from fnopt.io.checkpoint import ALIGNMENT, LARGE
+from fnopt.params.paths import AnyArray
 
 
-def sharding_of(like: Any) -> Sharding | None:
-    """Where a leaf is bound to lie, or `None` if JAX may still move it."""
+def sharding_of(like: object) -> Sharding | None:
+    """The sharding that a leaf is committed to, or `None` if JAX may still move it."""
     if isinstance(like, jax.Array):
         return like.sharding if like.committed else None
     sharding = getattr(like, "sharding", None)
@@ -41,7 +42,7 @@ def is_misaligned(array: np.ndarray) -> bool:
     return fits_jax(array) and array.nbytes >= LARGE and array.ctypes.data % ALIGNMENT > 0
 
 
-def mapped(array: np.ndarray, sharding: Sharding | None) -> Any:
+def mapped(array: np.ndarray, sharding: Sharding | None) -> AnyArray:
     """An array that points into its file, on the CPU unless a sharding says otherwise."""
     if not fits_jax(array):
         return array

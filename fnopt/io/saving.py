@@ -8,12 +8,13 @@ import jax
 import numpy as np
 from jax.core import Tracer
 
+from fnopt import compat
 from fnopt.io import formats, leaves, vocabularies
 from fnopt.io.contents import Contents, FormatError, Unreadable, to_float32, to_host
 from fnopt.io.files import FilePath, naming, warn
 from fnopt.io.formats import dynet, vectors
 from fnopt.params import paths
-from fnopt.params.paths import Pattern, PyTree
+from fnopt.params.paths import AnyArray, Pattern, PyTree
 from fnopt.params.vocabulary import Vocabulary
 
 _SHOWN = 20
@@ -70,7 +71,7 @@ def save(
 
 
 def write(path: FilePath, target: formats.Format, contents: Contents, progress: bool, sync: bool) -> None:
-    """Write a tree's contents, and then warn of what will not come back. `tables` leaves the rest out on purpose."""
+    """Write a tree's contents, and warn of what the format drops or rounds, unless `tables` excluded it."""
     formats.write(path, target, contents, progress, sync)
     losses = []
     if not (target.only_tables and contents.tables):
@@ -86,7 +87,7 @@ def write(path: FilePath, target: formats.Format, contents: Contents, progress: 
                 f"left out {paths.listing(contents.scalars, _SHOWN)}, since {target.name} files hold no Python "
                 "numbers or strings. Save as safetensors to keep them"
             )
-    if rounded := target.rounds(contents):
+    if rounded := target.rounded_paths(contents):
         losses.append(
             f"rounded {paths.listing(rounded, _SHOWN)} to float32, which is all that {target.name} files hold. "
             "Cast them first, or save as safetensors"
@@ -150,12 +151,12 @@ def with_words(contents: Contents, words: Iterable[str] | Vocabulary, target: fo
 
 def _add_array(contents: Contents, path: str, array: Any) -> None:
     if leaves.is_key(array):
-        contents.key_impls[path] = leaves.key_impl(array)
+        contents.key_impls[path] = compat.key_impl_name(array)
         array = jax.random.key_data(array)
     contents.add(path, array)
 
 
-def _readable(path: str, array: Any) -> Any:
+def _readable(path: str, array: AnyArray | jax.ShapeDtypeStruct) -> AnyArray:
     if isinstance(array, Tracer | jax.ShapeDtypeStruct):
         raise FormatError(f"{path!r} has a shape but no values. Save real arrays, outside jax.jit")
     if isinstance(array, jax.Array) and array.is_deleted():

@@ -1,7 +1,5 @@
 """A `Vocabulary` in a file, where it is a few arrays under its path, and word vectors matched to its keys."""
 
-from typing import Any
-
 import numpy as np
 
 from fnopt.io.contents import Contents, FormatError
@@ -38,20 +36,20 @@ def take(contents: Contents, path: str, like: Vocabulary) -> Vocabulary:
 def changed_settings(path: str, saved: Vocabulary, like: Vocabulary) -> list[str]:
     pairs = {name: (getattr(saved, name), getattr(like, name)) for name in ("min_count", "evict")}
     return [
-        f"{paths.join(path, name)!r} is {own!r} in the file and {other!r} in `like`"
-        for name, (own, other) in pairs.items()
-        if own != other
+        f"{paths.join(path, name)!r} is {in_file!r} in the file and {in_like!r} in `like`"
+        for name, (in_file, in_like) in pairs.items()
+        if in_file != in_like
     ]
 
 
 def rows_of_words(vocabulary: Vocabulary, words: list[str]) -> tuple[np.ndarray, np.ndarray]:
-    """The rows whose keys are among the words, and the first place of each there. Integers match in decimal."""
+    """The rows whose keys are among the words, and each one's first index in `words`. Integers match in decimal."""
     places = dict(zip(reversed(words), range(len(words) - 1, -1, -1)))
     found = np.array([places.get(str(key), -1) for key in vocabulary], np.intp)
     return (found >= 0).nonzero()[0].astype(np.int32), found[found >= 0]
 
 
-def check_table(vocabulary: Vocabulary, table: Any, path: str) -> None:
+def check_table(vocabulary: Vocabulary, table: paths.AnyArray, path: str) -> None:
     try:
         vocabulary.check_table(table, path)
     except ValueError as error:

@@ -5,6 +5,7 @@ Every module reads into `Contents` and writes from it. `vectors.py` and `marian.
 
 import dataclasses
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -38,17 +39,17 @@ class Format:
     def keeps_metadata(self, name: str) -> bool:
         return self.metadata_prefix is not None and name.startswith(self.metadata_prefix)
 
-    def written(self, contents: Contents) -> dict[str, Any]:
+    def written(self, contents: Contents) -> dict[str, paths.AnyArray]:
         """The arrays that go into a file of this format."""
         return contents.matrices() if self.only_tables else contents.arrays
 
-    def rounds(self, contents: Contents) -> list[str]:
+    def rounded_paths(self, contents: Contents) -> list[str]:
         """The paths of the arrays in which writing changes a value."""
         arrays = self.written(contents) if self.only_float32 else {}
         return [path for path, array in arrays.items() if array.dtype.itemsize > 4 and not _fits_float32(array)]
 
 
-def _of(module: object, name: str, *suffixes: str, **traits: Any) -> Format:
+def _from_module(module: ModuleType, name: str, *suffixes: str, **traits: Any) -> Format:
     recognizes, read, write = (getattr(module, function) for function in ("recognizes", "read", "write"))
     return Format(name, recognizes, read, write, suffixes, **traits)
 
@@ -59,13 +60,15 @@ _VECTORS: dict[str, Any] = {"only_tables": True, "only_float32": True, "holds": 
 FORMATS = {
     format.name: format
     for format in (
-        _of(npz, "npz", ".npz", metadata_prefix=marian.SPECIAL),
-        _of(cslm, "cslm", ".mach", mappable=True, only_tables=True, only_float32=True),
-        _of(checkpoint, "safetensors", mappable=True, holds=("words", "keys", "scalars"), metadata_prefix=""),
-        _of(marian, "marian", ".bin", mappable=True, metadata_prefix=marian.SPECIAL),
-        _of(vectors_binary, "word2vec-binary", **_VECTORS),
-        _of(dynet, "dynet", ".model", ".dynet", is_text=True, only_float32=True),
-        _of(dynet_trainer, "dynet-trainer", is_text=True, only_float32=True, metadata_prefix=dynet_trainer.SETTINGS),
+        _from_module(npz, "npz", ".npz", metadata_prefix=marian.SPECIAL),
+        _from_module(cslm, "cslm", ".mach", mappable=True, only_tables=True, only_float32=True),
+        _from_module(checkpoint, "safetensors", mappable=True, holds=("words", "keys", "scalars"), metadata_prefix=""),
+        _from_module(marian, "marian", ".bin", mappable=True, metadata_prefix=marian.SPECIAL),
+        _from_module(vectors_binary, "word2vec-binary", **_VECTORS),
+        _from_module(dynet, "dynet", ".model", ".dynet", is_text=True, only_float32=True),
+        _from_module(
+            dynet_trainer, "dynet-trainer", is_text=True, only_float32=True, metadata_prefix=dynet_trainer.SETTINGS
+        ),
         Format(
             "word2vec",
             vectors.recognizes_word2vec,
@@ -122,8 +125,8 @@ def read(data: Data, name: str | None = None, progress: bool = False, path: File
         contents = format.read(data, advance)
     if name is None and format.name == "glove" and compression.inner_suffix(path) not in format.suffixes:
         vectors.check_guess(contents)
-    for doubt in contents.doubts:
-        warn("Loading", path, doubt)
+    for message in contents.warnings:
+        warn("Loading", path, message)
     return format, contents
 
 
@@ -167,7 +170,7 @@ def _identified(head: bytes, name: str | None) -> Format:
     )
 
 
-def _fits_float32(array: Any) -> bool:
+def _fits_float32(array: paths.AnyArray) -> bool:
     pieces = blocks(array, lambda count: None)
     with np.errstate(all="ignore"):
         return all(np.array_equal(piece.astype(np.float32), piece, equal_nan=True) for piece in pieces)

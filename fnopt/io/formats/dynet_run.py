@@ -50,7 +50,7 @@ _ONLY_AT_THE_START = ("initial_accumulator_value", "initial_scale")
 
 
 def load_dynet_run(model: FilePath, trainer: FilePath, **options: Any) -> tuple[Optimizer, Params, State]:
-    """The optimizer, parameters and state with which a run that DyNet saved goes on.
+    """The optimizer, parameters and state that resume a run which DyNet saved.
 
     Args:
         model: The model file of the trainer's whole collection.
@@ -72,7 +72,7 @@ def load_dynet_run(model: FilePath, trainer: FilePath, **options: Any) -> tuple[
 def save_dynet_run(
     model: FilePath, trainer: FilePath, opt: Optimizer, params: PyTree, state: State, tables: Pattern | None = None
 ) -> None:
-    """Write the model and trainer files with which DyNet goes on. Neither is replaced until both are complete.
+    """Write the model and trainer files from which DyNet can resume. Neither is replaced until both are complete.
 
     Args:
         model: The model file to write.
@@ -175,34 +175,34 @@ def _resumed(opt: Optimizer, state: State, settings: Settings, saved: Contents, 
     state.stages[rule]["count"] = jnp.int32(steps)
     for slot, name in _RULES[settings["trainer"]].slots.items():
         for place in saved_places(slot):
-            if name in (own := state.slots[rule][place[0]]):  # Without momentum there is no velocity.
-                own[name] = stored(slot, *place, _sign(slot))
+            if name in (slots := state.slots[rule][place[0]]):  # Without momentum there is no velocity.
+                slots[name] = stored(slot, *place, _sign(slot))
     if AVERAGE in parts and settings["mode"] != "None" and (samples := settings["samples"]):
         label = parts[AVERAGE][0]
         mass = 1 - settings["beta"] ** samples if settings["mode"] == "Exponential" else 1
         state.stages[label]["count"] = jnp.int32(steps)
         for place in saved_places(AVERAGE):
-            own = state.slots[label][place[0]]
-            own["value"] = stored(AVERAGE, *place, 1 / mass)  # fnopt keeps the average debiased.
-            own["seen"], own[SCALARS]["samples"] = own["seen"] + samples, jnp.int32(samples)
+            slots = state.slots[label][place[0]]
+            slots["value"] = stored(AVERAGE, *place, 1 / mass)  # fnopt keeps the average debiased.
+            slots["seen"], slots[SCALARS]["samples"] = slots["seen"] + samples, jnp.int32(samples)
     return state._replace(step=jnp.int32(steps))
 
 
 def _trainer_settings(rule: Stage) -> Settings:
     """The DyNet trainer that takes the same steps as a rule."""
     arguments = {key: value for key, value in rule.arguments().items() if key not in ("lr", *_ONLY_AT_THE_START)}
-    for name, own in _RULES.items():
-        if own.kind == rule.kind and arguments.keys() - own.hyperparameters.values() == set(own.flags):
-            values = {theirs: float(arguments.get(ours, 0)) for theirs, ours in own.hyperparameters.items()}
+    for name, known in _RULES.items():
+        if known.kind == rule.kind and arguments.keys() - known.hyperparameters.values() == set(known.flags):
+            values = {theirs: float(arguments.get(ours, 0)) for theirs, ours in known.hyperparameters.items()}
             return {"trainer": name, **dict.fromkeys(TRAINERS[name].fields, 0), **values}
     raise FormatError(f"no DyNet trainer takes the steps of {rule!r}. Use fnopt.presets.dynet")
 
 
 def _trainer_contents(opt: Optimizer, params: PyTree, state: State, weights: Contents) -> Contents:
-    if len({frozenset(own) for own in state.slots.values()}) > 1:
+    if len({frozenset(by_path) for by_path in state.slots.values()}) > 1:
         raise FormatError("a DyNet trainer treats all parameters alike, and this optimizer does not")
-    if strays := [path for own in state.slots.values() for path in own if path not in weights.arrays]:
-        raise FormatError(f"the state of the packed buffer {strays[0]!r} has no place in DyNet")
+    if unknown := [path for by_path in state.slots.values() for path in by_path if path not in weights.arrays]:
+        raise FormatError(f"the state of the packed buffer {unknown[0]!r} has no place in DyNet")
     parts = _labels(opt)
     label, rule = parts["rule"]
     settings: Settings = dict.fromkeys(dynet_trainer.COMMON, 0)
@@ -212,7 +212,7 @@ def _trainer_contents(opt: Optimizer, params: PyTree, state: State, weights: Con
     if _CLIP in parts:
         settings |= {"clipping": 1, "clip": float(parts[_CLIP][1].arguments()["max_norm"])}
     slots = {
-        slot: {path: own[name] for path, own in state.slots[label].items() if name in own}
+        slot: {path: leaf_slots[name] for path, leaf_slots in state.slots[label].items() if name in leaf_slots}
         for slot, name in _RULES[settings["trainer"]].slots.items()
     }
     if AVERAGE in parts:

@@ -132,7 +132,7 @@ def _parse_fields(line: text.Line, names: tuple[str, ...]) -> Settings:
     return {name: _parse_field(name, token, line.where) for name, token in zip(names, tokens)}
 
 
-def _parse_field(name: str, token: bytes, where: str) -> Any:
+def _parse_field(name: str, token: bytes, where: str) -> str | int | float:
     if name == "mode":
         if (mode := token.decode(errors="replace")) in MODES:
             return mode

@@ -1,13 +1,14 @@
 """Marian's `.bin` models, and the `special:` items that it stores beside the parameters."""
 
 import struct
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 
 from fnopt.io.binary import Cursor
 from fnopt.io.contents import Advance, Contents, FormatError, blocks, checked_shape, decoded, encoded
 from fnopt.io.files import Data
+from fnopt.params.paths import AnyArray
 
 SPECIAL = "special:"
 
@@ -108,7 +109,7 @@ def _dtype(name: str, code: int) -> str:
     raise FormatError(f"it is corrupt: the item {name!r} has the unknown type code {code:#x}")
 
 
-def _code(path: str, array: Any) -> int:
+def _code(path: str, array: AnyArray) -> int:
     if array.dtype.name not in _CODES:
         raise FormatError(f"Marian has no {array.dtype}, the dtype of {path!r}. Cast it or leave it out")
     if max(array.shape, default=0) >= 1 << 31:

@@ -4,12 +4,13 @@ import codecs
 import functools
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
 from fnopt.io.contents import Advance, FormatError, float32_blocks, to_float32
 from fnopt.io.files import Data
+from fnopt.params.paths import AnyArray
 
 WHITESPACE = b" \t\n\r\v\f"
 BLOCK = 1 << 13  # Numbers that are parsed or printed at a time, few enough to stay in the cache.
@@ -108,7 +109,7 @@ def parse_values(text: memoryview, count: int, where: str, advance: Advance) -> 
     return values
 
 
-def write_values(file: BinaryIO, path: str, array: Any, advance: Advance) -> None:
+def write_values(file: BinaryIO, path: str, array: AnyArray, advance: Advance) -> None:
     """Write an array in row-major order as DyNet does, each number in 16 bytes, and end the line."""
     for block in float32_blocks(path, array, advance, BLOCK):
         if not np.isfinite(block).all():

@@ -100,7 +100,7 @@ def as_contents(words: list[bytes], table: np.ndarray) -> Contents:
     names = [word.decode(errors="surrogateescape") for word in words]
     contents = Contents({PATH: table}, tables=[PATH], words=names)
     if damaged := list(filter(_STRAY_BYTE.search, names)):
-        contents.doubts.append(
+        contents.warnings.append(
             f"the words {paths.listing(damaged, 3)} are not valid UTF-8. Their bytes are kept as surrogates, "
             'which word.encode(errors="surrogateescape") gives back'
         )
@@ -108,13 +108,15 @@ def as_contents(words: list[bytes], table: np.ndarray) -> Contents:
 
 
 def check_guess(contents: Contents) -> None:
-    """Without a header, the evidence for vectors is words beside values. If half of it is there, that is a doubt."""
+    """Warn or raise if a file that was taken for GloVe, which has no header, may be counts or a bare matrix."""
     words, table = contents.word_table()
     if any(word.strip() and not text.is_number(word.encode(errors="replace")) for word in words):
         if table.shape[1] == 1 and _is_whole(table):
-            contents.doubts.append(f"it is ambiguous: read as GloVe vectors, it may be a list of counts. {_IF_VECTORS}")
+            contents.warnings.append(
+                f"it is ambiguous: read as GloVe vectors, it may be a list of counts. {_IF_VECTORS}"
+            )
     elif all(map(str.isdecimal, words)) and len(set(words)) == len(words) > 1 and not _is_whole(table):
-        contents.doubts.append(f"took the first column for words, but {_MAYBE_MATRIX}")
+        contents.warnings.append(f"took the first column for words, but {_MAYBE_MATRIX}")
     else:
         raise FormatError(_MAYBE_MATRIX)
 
