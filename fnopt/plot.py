@@ -1,4 +1,4 @@
-"""Plots of schedules, of a run's history and of row traffic. They need matplotlib, the `plot` extra."""
+"""Plots of schedules, of a run's history and of how often rows are touched. They need matplotlib, the `plot` extra."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -27,7 +27,7 @@ def schedule(lr: Any, steps: int, ax: "Axes | None" = None) -> "Axes":
 
     Args:
         lr: A number, a function of the step, a dict of those by label, or an optimizer. An optimizer gives
-            one line for each of its own rules, without any override from `set_lr`.
+            one line for each of its fnopt rules, without any override from `set_lr`.
         steps: How many steps to show.
         ax: Where to draw. By default, in a new figure.
     """
@@ -61,7 +61,7 @@ def history(
         chosen = [key for key, (_, values) in series.items() if key != "nonfinite" or values.any()]
     else:
         chosen = paths.match(keys, series)
-    panels: dict[str, dict[str, Any]] = {}
+    panels: dict[str, dict[str, tuple[np.ndarray, np.ndarray]]] = {}
     for key in sorted(chosen, key=_panel_order):
         owner, _, kind = key.rpartition("/")
         panels.setdefault(kind, {})[owner] = series[key]
@@ -118,7 +118,7 @@ def _rates(label: str, rate: Any, steps: np.ndarray) -> np.ndarray:
 
 
 def _series(infos: Any) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    """For each key but `step`, the steps at which it was kept and its values."""
+    """For each key but `step`, the steps at which it was recorded and its values."""
     if isinstance(infos, Mapping):
         columns = {key: np.asarray(values) for key, values in infos.items()}
         if len({values.shape[:1] for values in columns.values()}) > 1 or not all(x.ndim for x in columns.values()):
@@ -132,7 +132,7 @@ def _series(infos: Any) -> dict[str, tuple[np.ndarray, np.ndarray]]:
             raise ValueError(f"plot.history needs single numbers, but {wrong[0]!r} is {np.shape(info[wrong[0]])}.")
         for key, value in info.items():
             points.setdefault(key, []).append((int(info.get("step", index)), float(value)))
-    return {key: (np.array(own)[:, 0], np.array(own)[:, 1]) for key, own in points.items() if key != "step"}
+    return {key: (np.array(pairs)[:, 0], np.array(pairs)[:, 1]) for key, pairs in points.items() if key != "step"}
 
 
 def _panel_order(key: str) -> tuple[bool, int]:

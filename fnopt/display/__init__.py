@@ -1,8 +1,11 @@
-"""How fnopt's objects print, and how they look in a notebook and in Treescope."""
+"""How fnopt's objects print, and how they look in a notebook and in Treescope.
+
+Start with `views`, which turns each object into an `outline`, a tree of table rows. `markup` renders that as HTML, and
+`scope` for Treescope. `text` has the `repr`s, and `facts` describes single leaves for all of them.
+"""
 
 import importlib
 from collections.abc import Callable
-from typing import Any
 
 from fnopt.optim.optimizer import Optimizer
 from fnopt.optim.state import State
@@ -24,10 +27,10 @@ def attach() -> None:
         setattr(cls, "__repr__", _method("text", object.__repr__))  # noqa: B010
 
 
-def _method(module: str, fallback: Callable[[Any], Any]) -> Callable[..., Any]:
+def _method(module: str, fallback: Callable[[object], object]) -> Callable[..., object]:
     """A method that imports its renderer when first used. If that fails, it warns and gives `fallback`."""
 
-    def display(self: Any, *args: Any) -> Any:
+    def display(self: object, *args: object) -> object:
         try:
             return importlib.import_module(f"{__name__}.{module}").render(self, *args)
         except Exception as error:

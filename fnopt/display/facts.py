@@ -1,4 +1,4 @@
-"""What may be said about a leaf without moving it, whatever it holds."""
+"""Short descriptions of leaves. They cope with tracers, donated arrays and leaves that are not arrays at all."""
 
 import math
 import reprlib
@@ -11,6 +11,7 @@ from jax.core import Tracer
 
 from fnopt.optim.state import State
 from fnopt.params import paths
+from fnopt.params.paths import PyTree
 from fnopt.params.summary import _count as count
 from fnopt.sparse.rows import Rows
 
@@ -22,7 +23,7 @@ def name(text: str) -> str:
     return text if text and text.isprintable() else repr(text)
 
 
-def has_shape(leaf: Any) -> bool:
+def has_shape(leaf: object) -> bool:
     """Whether a leaf stands for an array. After `jax.tree.map`, even `Rows` may hold anything."""
     return all(map(paths.is_array, parts(leaf))) if isinstance(leaf, Rows) else paths.is_array(leaf)
 
@@ -32,14 +33,14 @@ def parts(rows: Rows) -> tuple[Any, Any]:
     return rows._ids, rows.values
 
 
-def is_readable(leaf: Any) -> bool:
+def is_readable(leaf: object) -> bool:
     """Whether this process alone can compute with an array's values."""
     if isinstance(leaf, jax.Array):
         return not isinstance(leaf, Tracer) and not leaf.is_deleted() and leaf.is_fully_addressable
     return isinstance(leaf, np.ndarray | np.generic)
 
 
-def is_donated(leaf: Any) -> bool:
+def is_donated(leaf: object) -> bool:
     return isinstance(leaf, jax.Array) and not isinstance(leaf, Tracer) and leaf.is_deleted()
 
 
@@ -58,30 +59,30 @@ def scalar(leaf: Any) -> str:
     return f"{leaf.item():.4g}" if leaf.dtype.kind == "f" else f"{leaf.item():,}"
 
 
-def stored_bytes(tree: Any) -> int:
+def stored_bytes(tree: PyTree) -> int:
     return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree) if paths.is_array(x))
 
 
-def measurable(tree: Any) -> Any:
+def measurable(tree: PyTree) -> PyTree:
     """The tree with only the shapes of those arrays whose statistics would be slow or need other processes."""
 
-    def outline(part: Any) -> Any:
+    def shape_if_costly(part: paths.AnyArray) -> paths.AnyArray | jax.ShapeDtypeStruct:
         remote = isinstance(part, jax.Array) and not isinstance(part, Tracer) and not part.is_fully_addressable
         costly = remote or math.prod(part.shape) > _MOST_MEASURED
         return jax.ShapeDtypeStruct(part.shape, part.dtype) if costly else part
 
-    return jax.tree.map(outline, tree)
+    return jax.tree.map(shape_if_costly, tree)
 
 
 @jax.jit
 def distinct_rows(rows: Rows) -> jax.Array:
-    """How many rows the ids name, filler apart."""
+    """The number of distinct ids, not counting padding."""
     ids = rows.coalesce().ids
     return ((ids >= 0) & (ids < rows.num_rows)).sum()
 
 
-def placement(leaf: Any) -> str:
-    """How an array is spread, if it lies on several devices."""
+def placement(leaf: object) -> str:
+    """How an array is sharded, if it lies on several devices."""
     if not isinstance(leaf, jax.Array) or isinstance(leaf, Tracer) or leaf.sharding.num_devices == 1:
         return ""
     if leaf.sharding.is_fully_replicated:
@@ -96,7 +97,7 @@ def reach(rows: Rows) -> str:
 
 
 def governors(state: State) -> dict[str, tuple[str, ...]]:
-    """The stages that each path meets, its rule first. A state does not keep their order."""
+    """The labels of the stages that apply to each path, its rule first. A state does not keep their order."""
     found: dict[str, tuple[str, ...]] = {}
     for label in sorted(state.slots, key=lambda label: ("lr_scale" not in state.stages[label], label)):
         for path in state.slots[label]:

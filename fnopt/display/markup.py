@@ -2,7 +2,6 @@
 
 import html
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from fnopt.display.outline import Line
 from fnopt.display.views import outline
@@ -27,7 +26,7 @@ _STYLE = (
 )
 
 
-def render(value: Any) -> str:
+def render(value: object) -> str:
     view = outline(value)
     placed = list(_walk(view.lines, 0))
     columns = [column for column in view.columns if any(line.cells.get(column) for _, line in placed)]

@@ -28,7 +28,9 @@ def _state(state: State) -> str:
     for path, labels in facts.governors(state).items():
         groups.setdefault(labels, []).append(path)
     entries = [f"step {facts.scalar(state.step)}, {format_bytes(facts.stored_bytes(state))}"]
-    entries += [f"{' + '.join(map(facts.name, labels))} on {paths.listing(own, 3)}" for labels, own in groups.items()]
+    entries += [
+        f"{' + '.join(map(facts.name, labels))} on {paths.listing(group, 3)}" for labels, group in groups.items()
+    ]
     return _enclose("State(", entries[:_MOST_LINES], len(entries), ")")
 
 

@@ -2,6 +2,8 @@
 
 Features come last, and a sequence is `[time, batch, features]`. A weight is `[n_out, 1 + n_in]`, with
 the bias in column 0.
+
+Start with `basic`, which has the single operations. `recurrent` builds the LSTM from them.
 """
 
 from fnopt.ops.basic import (

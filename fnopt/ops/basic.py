@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from fnopt.ops import checks
 from fnopt.ops.checks import Nonlin
+from fnopt.params.paths import PyTree
 
 
 def identity(x: ArrayLike) -> jax.Array:
@@ -137,7 +138,7 @@ def nonlingate(state: ArrayLike, go: ArrayLike, nonlin: Nonlin) -> jax.Array:
     return _gated("nonlingate", state, go, nonlin)
 
 
-def clip_gradient(x: Any, limit: ArrayLike) -> Any:
+def clip_gradient(x: PyTree, limit: ArrayLike) -> PyTree:
     """`x` itself, an array or a pytree, but with each entry of its cotangent clipped to `[-limit, limit]`.
 
     As in CLSTM, a limit of 1e6 or more clips nothing.

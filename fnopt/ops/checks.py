@@ -1,7 +1,6 @@
 """Shape checks whose errors name the operation that the user called."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 
@@ -25,11 +24,11 @@ def weight(op: str, name: str, w: jax.Array, x: jax.Array, recurrent: bool = Fal
 
 def same_shape(op: str, **arrays: jax.Array) -> None:
     """Raise unless all shapes are equal: broadcasting a gate would hide a mistake."""
-    (first, model), *others = arrays.items()
+    (first, expected), *others = arrays.items()
     for name, array in others:
-        if array.shape != model.shape:
+        if array.shape != expected.shape:
             raise ValueError(
-                f"{op}: {first} has shape {model.shape} and {name} has shape {array.shape}. They must be equal."
+                f"{op}: {first} has shape {expected.shape} and {name} has shape {array.shape}. They must be equal."
             )
 
 
@@ -41,6 +40,6 @@ def sequence(op: str, xs: jax.Array) -> None:
         )
 
 
-def nonlin(op: str, function: Any) -> None:
+def nonlin(op: str, function: object) -> None:
     if not callable(function):
         raise TypeError(f"{op}: a nonlinearity is a function, such as ops.tanh, but got {function!r}.")

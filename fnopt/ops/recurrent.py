@@ -1,12 +1,13 @@
 """CLSTM's LSTM: no peepholes, no forget-gate offset, and a zero initial output and state."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from fnopt.ops import checks
 from fnopt.ops.basic import lin1, nonlingate, sigmoid, stack, statemem, tanh
@@ -14,7 +15,10 @@ from fnopt.ops.checks import Nonlin
 from fnopt.params import paths
 from fnopt.params.collection import Collection
 
-_NAMES = ("WGI", "WGF", "WGO", "WCI")
+_NAMES = ("WGI", "WGF", "WGO", "WCI")  # The input, forget and output gates, and the cell's input.
+
+_Carry = tuple[jax.Array, jax.Array]  # The output and the cell's state.
+_Cell = Callable[..., _Carry]
 
 
 def lstm(
@@ -36,11 +40,11 @@ def lstm(
     Args:
         weights: Maps `WGI`, `WGF`, `WGO` and `WCI` to arrays of shape `[hidden, 1 + n_in + hidden]`.
         xs: The inputs.
-        lengths: How many steps of each sequence are real. Later inputs have no effect, even if they
+        lengths: The length of each sequence before its padding. Later inputs have no effect, even if they
             are NaN, and later outputs are zero.
         cell_input_nonlin: Squashes what enters the cell.
         cell_output_nonlin: Squashes what leaves it.
-        reverse: Read each sequence from its last real step to its first. Outputs stay beside their inputs.
+        reverse: Read each sequence from its last unpadded step to its first. Outputs stay beside their inputs.
 
     >>> model = Collection(0)
     >>> path = add_lstm(model, "lstm", n_in=3, hidden=4)
@@ -52,18 +56,18 @@ def lstm(
     checks.nonlin("lstm", cell_input_nonlin)
     checks.nonlin("lstm", cell_output_nonlin)
     w = _joined_weights(weights, xs)
-    real = None if lengths is None else _real_steps(lengths, xs)
+    mask = None if lengths is None else _length_mask(lengths, xs)
 
     def cell(z: jax.Array, state: jax.Array) -> tuple[jax.Array, jax.Array]:
         gi, gf, go, ci = jnp.split(z, 4, axis=-1)
         state = statemem(cell_input_nonlin(ci), sigmoid(gi), state[None], 0, sigmoid(gf))
         return nonlingate(state, sigmoid(go), cell_output_nonlin), state
 
-    # The input's share of every gate is one large product, outside the loop.
+    # The input projection of all gates at all steps is one large matmul, outside the loop.
     w_input, w_output = jnp.split(w, [1 + xs.shape[-1]], axis=1)
-    from_inputs = lin1(w_input, _masked(real, xs))
+    from_inputs = lin1(w_input, _masked(mask, xs))
     closed, constants = jax.closure_convert(cell, *_zeros(from_inputs))
-    return _recurrence(closed, reverse, from_inputs, w_output.T, real, constants)
+    return _recurrence(closed, reverse, from_inputs, w_output.T, mask, constants)
 
 
 def bilstm(
@@ -79,7 +83,9 @@ def bilstm(
     )
 
 
-def add_lstm(collection: Collection, name: str, n_in: int, hidden: int, init: Any = None, dtype: Any = None) -> str:
+def add_lstm(
+    collection: Collection, name: str, n_in: int, hidden: int, init: Any = None, dtype: DTypeLike | None = None
+) -> str:
     """Declare an LSTM's four weights in a new sub-collection, and return its path for `Params.sub`.
 
     `init` and `dtype` are those of `Collection.add`.
@@ -98,29 +104,36 @@ def _zeros(from_inputs: jax.Array) -> tuple[jax.Array, jax.Array]:
     return gates, gates[:, : gates.shape[1] // 4]
 
 
-def _scan(cell: Any, reverse: bool, from_inputs: jax.Array, w: jax.Array, real: Any, constants: Any) -> Any:
-    def step(carry: tuple[jax.Array, jax.Array], inputs: Any) -> tuple[Any, jax.Array]:
-        (out, state), (from_input, is_real) = carry, inputs
-        # Recomputing the gates on the way back is quicker than storing them and their slopes.
+def _scan(
+    cell: _Cell,
+    reverse: bool,
+    from_inputs: jax.Array,
+    w: jax.Array,
+    mask: jax.Array | None,
+    constants: Sequence[jax.Array],
+) -> jax.Array:
+    def step(carry: _Carry, inputs: tuple[jax.Array, jax.Array | None]) -> tuple[_Carry, jax.Array]:
+        (out, state), (from_input, step_mask) = carry, inputs
+        # Recomputing the gates in the backward pass is quicker than storing them and their derivatives.
         out, state = jax.checkpoint(cell, prevent_cse=False)(from_input + out @ w, state, *constants)
-        out, state = _masked(is_real, out), _masked(is_real, state)
+        out, state = _masked(step_mask, out), _masked(step_mask, state)
         return (out, state), out
 
     zeros = _zeros(from_inputs)[1]
-    return jax.lax.scan(step, (zeros, zeros), (from_inputs, real), reverse=reverse)[1]
+    return jax.lax.scan(step, (zeros, zeros), (from_inputs, mask), reverse=reverse)[1]
 
 
 _recurrence = jax.custom_jvp(_scan, nondiff_argnums=(0, 1))
 
 
 @_recurrence.defjvp
-def _recurrence_jvp(cell: Any, reverse: bool, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    """A change of `w` acts as a change of the inputs' share.
+def _recurrence_jvp(cell: _Cell, reverse: bool, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """The JVP of `_scan`, with the tangent of the recurrent weight `w` folded into that of `from_inputs`.
 
-    Saying so makes its gradient one large product, where `scan` would add up a small one at every step.
+    This makes the gradient of `w` one large matmul, where `scan` would add up a small one at every step.
     """
-    (from_inputs, w, real, constants), (d_from_inputs, d_w, _, d_constants) = primals, tangents
-    outs, linear = jax.linearize(lambda z, c: _scan(cell, reverse, z, w, real, c), from_inputs, constants)
+    (from_inputs, w, mask, constants), (d_from_inputs, d_w, _, d_constants) = primals, tangents
+    outs, linear = jax.linearize(lambda z, c: _scan(cell, reverse, z, w, mask, c), from_inputs, constants)
     start = jnp.zeros_like(outs[:1])
     previous = jnp.concatenate([outs[1:], start] if reverse else [start, outs[:-1]])
     return outs, linear(d_from_inputs + previous @ d_w, d_constants)
@@ -141,7 +154,7 @@ def _joined_weights(weights: Any, xs: jax.Array) -> jax.Array:
     return jnp.concatenate(list(arrays.values()))
 
 
-def _real_steps(lengths: Any, xs: jax.Array) -> jax.Array:
+def _length_mask(lengths: ArrayLike, xs: jax.Array) -> jax.Array:
     """A mask of shape `[time, batch, 1]`."""
     steps, batch, _ = xs.shape
     counts = jnp.asarray(lengths)
@@ -155,7 +168,7 @@ def _real_steps(lengths: Any, xs: jax.Array) -> jax.Array:
     return jnp.arange(steps)[:, None, None] < counts[None, :, None]
 
 
-def _check_lengths(lengths: Any, xs: jax.Array) -> None:
+def _check_lengths(lengths: ArrayLike, xs: jax.Array) -> None:
     if isinstance(lengths, jax.Array) and not lengths.is_fully_addressable:
         return
     counts = np.asarray(lengths)
@@ -163,5 +176,5 @@ def _check_lengths(lengths: Any, xs: jax.Array) -> None:
         raise ValueError(f"lstm: lengths holds {wrong[0]}, but xs of shape {xs.shape} has {len(xs)} steps.")
 
 
-def _masked(real: jax.Array | None, x: jax.Array) -> jax.Array:
-    return x if real is None else jnp.where(real, x, 0)
+def _masked(mask: jax.Array | None, x: jax.Array) -> jax.Array:
+    return x if mask is None else jnp.where(mask, x, 0)
