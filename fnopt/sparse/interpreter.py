@@ -122,7 +122,7 @@ class Interpreter:
         return results
 
     def _cond(self, eqn: JaxprEqn, inputs: list[Noted]) -> list[Noted]:
-        """A gradient that is rows in every branch is padded with filler to the longest."""
+        """A gradient that is rows in every branch is padded to the longest."""
         _refuse_diverging_sums(eqn, inputs[0].value)
         others: dict[int, Cause | Table] = {}
 
@@ -205,11 +205,11 @@ def _blaming(call: JaxprEqn, inputs: list[Noted], result: Noted) -> Noted:
 
 
 def _pad(rows: Rows | None, model: Rows) -> Rows:
-    """Add filler up to the length of `model`, of which only the types are known."""
-    filler = jax.tree.map(zeros_of, model)
+    """Add padding up to the length of `model`, of which only the types are known."""
+    padding = jax.tree.map(zeros_of, model)
     missing = len(model.values) - (0 if rows is None else len(rows.values))
-    filler = Rows(filler.ids[:missing] - 1, filler.values[:missing], model.num_rows)
-    return filler if rows is None else concatenate(rows, filler)
+    padding = Rows(padding.ids[:missing] - 1, padding.values[:missing], model.num_rows)
+    return padding if rows is None else concatenate(rows, padding)
 
 
 _CONTROL_FLOW = {

@@ -40,7 +40,7 @@ class Cause(NamedTuple):
 
 
 class Gathered(NamedTuple):
-    """The value is whole rows `ids` of a table, each times its weight. Filler stands for a row of `fill`."""
+    """The value is whole rows `ids` of a table, each times its weight. Padding stands for a row of `fill`."""
 
     table: Table
     ids: jax.Array

@@ -73,7 +73,7 @@ class _FromStored(tuple[int, ...]):
 class Rows(SparseArray):
     """The gradient of a table with `num_rows` rows: `values[i]` is added to row `ids[i]`.
 
-    Ids may repeat. Those outside `[0, num_rows)` are filler, and their values are ignored. `Rows` is a
+    Ids may repeat. Those outside `[0, num_rows)` are padding, and their values are ignored. `Rows` is a
     pytree, but `jax.tree.map` arithmetic on it raises: use `fnopt.add` and `fnopt.scale`. For a stack of tables
     `num_rows` is the shape of the leading axes, and ids count their rows in row-major order.
 
@@ -136,7 +136,7 @@ class Rows(SparseArray):
         return _to_dense(self)
 
     def coalesce(self) -> "Rows":
-        """The same gradient with each id once, in increasing order. Filler keeps the length the same."""
+        """The same gradient with each id once, in increasing order. Padding keeps the length the same."""
         return marked(_coalesce(self, self.dtype), is_from_stored(self))
 
     def entries(self) -> jax.Array:
@@ -201,7 +201,7 @@ def terms_of(rows: Rows) -> tuple[Terms, ...]:
 
 
 def real_values(rows: Rows) -> jax.Array:
-    """The values with zeros for filler, whose own values may be anything, NaN included."""
+    """The values with zeros for padding, whose own values may be anything, NaN included."""
     return jnp.where(along_rows(in_range(rows.ids, rows.num_rows), rows.values.ndim), rows.values, 0)
 
 

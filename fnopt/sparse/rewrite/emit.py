@@ -107,15 +107,8 @@ class Emitter:
                 rows, self._rows[key] = stop.value, (index, stop.value)
                 continue
             arrays = tuple((axis, id(ids)) for axis, ids in sorted(index.ids.items()))
-            key = (
-                value,
-                request and request.gradient,
-                arrays,
-                id(index.mask),
-                index.rank,
-                id(index.fill),
-                id(index.found),
-            )
+            masks = tuple(map(id, (index.mask, index.fill, index.found)))
+            key = value, request and request.gradient, arrays, masks, index.rank
             rows = self._rows[key][1] if key in self._rows else None
             if rows is None:
                 stack.append((key, index, self._read(value, request, index)))
