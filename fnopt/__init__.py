@@ -4,7 +4,7 @@ from fnopt import display, interop, ops, plot
 from fnopt.interop import presets
 from fnopt.interop.to_optax import to_optax
 from fnopt.io import load, save
-from fnopt.optim.combinators import by_path, chain, exact, freeze, from_optax, skip_nonfinite
+from fnopt.optim.combinators import accumulate, by_path, chain, exact, freeze, from_optax, loss_scale, skip_nonfinite
 from fnopt.optim.optimizer import Optimizer
 from fnopt.optim.report import report
 from fnopt.optim.state import State
@@ -20,9 +20,10 @@ from fnopt.rules.adagrad import adagrad, ftrl, rowwise_adagrad
 from fnopt.rules.adam import adam, adamw, amsgrad, lion
 from fnopt.rules.average import average
 from fnopt.rules.clipping import clip_by_global_norm, clip_by_value
-from fnopt.rules.constraints import clip_params, max_norm, weight_decay
+from fnopt.rules.constraints import clip_params, max_norm, unit_norm, weight_decay
 from fnopt.rules.muon import muon
 from fnopt.rules.rmsprop import adadelta, rmsprop
+from fnopt.rules.rowwise_adam import rowwise_adam
 from fnopt.rules.rule import rule
 from fnopt.rules.schedules import cyclical
 from fnopt.rules.sgd import exponentiated_gradient, sgd
@@ -31,6 +32,8 @@ from fnopt.sparse.explain import explain
 from fnopt.sparse.grad import grad, value_and_grad
 from fnopt.sparse.lookups import bag, lookup
 from fnopt.sparse.rows import Rows
+from fnopt.sparse.samplers import log_uniform_sampler, unigram_sampler
+from fnopt.sparse.softmax import sampled_softmax
 
 __all__ = [
     "Collection",
@@ -40,6 +43,7 @@ __all__ = [
     "Rows",
     "State",
     "Vocabulary",
+    "accumulate",
     "adadelta",
     "adagrad",
     "adam",
@@ -66,7 +70,9 @@ __all__ = [
     "interop",
     "lion",
     "load",
+    "log_uniform_sampler",
     "lookup",
+    "loss_scale",
     "max_norm",
     "muon",
     "ops",
@@ -78,7 +84,9 @@ __all__ = [
     "report",
     "rmsprop",
     "rowwise_adagrad",
+    "rowwise_adam",
     "rule",
+    "sampled_softmax",
     "save",
     "scale",
     "sgd",
@@ -90,6 +98,8 @@ __all__ = [
     "to_optax",
     "train_step",
     "uniform",
+    "unigram_sampler",
+    "unit_norm",
     "value_and_grad",
     "weight_decay",
 ]

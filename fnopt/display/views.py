@@ -12,7 +12,7 @@ from jax.core import eval_context
 
 from fnopt.display import facts
 from fnopt.display.outline import Line, Outline, by_path
-from fnopt.optim import nodes
+from fnopt.optim import nodes, selection
 from fnopt.optim.optimizer import Optimizer
 from fnopt.optim.stage import Stage
 from fnopt.optim.state import State
@@ -132,12 +132,11 @@ def _node(node: nodes.Node) -> Line:
         case nodes.Exact(inner):
             return Line("exact", {"settings": "acts on every row at every step"}, [_node(inner)])
         case nodes.Guarded(guard, inner):
-            settings = "" if guard.name == guard.kind else f"name={guard.name!r}"
-            return Line(guard.kind, {"settings": settings}, [_node(inner)])
+            return Line(guard.kind, {"settings": ", ".join(guard.settings())}, [_node(inner)])
 
 
-def _patterns(globs: tuple[str, ...]) -> str:
-    return ", ".join(map(facts.name, globs))
+def _patterns(chooser: selection.Selector) -> str:
+    return selection.describe(chooser) if callable(chooser) else ", ".join(map(facts.name, chooser))
 
 
 @outline.register

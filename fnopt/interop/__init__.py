@@ -1,23 +1,25 @@
 """Optax, Flax, and the trainers of other toolkits."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from fnopt.interop.serialization import register_params
 
 if TYPE_CHECKING:
+    from fnopt.interop.nnx_optimizer import NNXOptimizer
     from fnopt.interop.train_state import TrainState
 
-__all__ = ["TrainState"]
+__all__ = ["NNXOptimizer", "TrainState"]
+_MODULES = {"NNXOptimizer": "nnx_optimizer", "TrainState": "train_state"}
 
 register_params()
 
 
 def __getattr__(name: str) -> Any:
-    """Flax is imported only when `TrainState` is asked for."""
-    if name != "TrainState":
+    """Flax is imported only when a class that needs it is asked for."""
+    if name not in _MODULES:
         raise AttributeError(f"module 'fnopt.interop' has no attribute {name!r}")
     try:
-        from fnopt.interop.train_state import TrainState
+        return getattr(importlib.import_module(f"fnopt.interop.{_MODULES[name]}"), name)
     except ModuleNotFoundError as error:
-        raise ModuleNotFoundError("fnopt.interop.TrainState needs Flax: run `pip install flax`.") from error
-    return TrainState
+        raise ModuleNotFoundError(f"fnopt.interop.{name} needs Flax: run `pip install flax`.") from error

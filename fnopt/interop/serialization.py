@@ -1,4 +1,4 @@
-"""Teaching `flax.serialization` about `Params`, whichever of Flax and fnopt is imported first."""
+"""Teaching `flax.serialization` about `Params` and `Packed`, whichever of Flax and fnopt is imported first."""
 
 import sys
 from collections.abc import Mapping, Sequence
@@ -6,6 +6,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
 from fnopt.params import paths
+from fnopt.params.packed import Opened, Packed, close_packed
 from fnopt.params.tree import Params
 
 _MODULE = "flax.serialization"
@@ -18,7 +19,25 @@ def _restore(like: Params, stored: Mapping[str, Any]) -> Params:
     return paths.unflatten(structure, {path: stored[path] for path in leaves})
 
 
+def _unpack(packed: Packed) -> dict[str, Any]:
+    """The arrays by path. Bare buffers could be restored into another layout of the same length."""
+    return paths.arrays(packed.unpack())
+
+
+def _repack(like: Packed, stored: Mapping[str, Any]) -> Packed:
+    slots = like._layout.by_path
+    if odd := sorted(slots.keys() ^ stored.keys()):
+        raise ValueError(f"Only one of the target and the checkpoint has {paths.listing(odd)}.")
+    for path, slot in slots.items():
+        if stored[path].shape != slot.shape:
+            raise ValueError(
+                f"{path!r} has shape {slot.shape} in the target, but {stored[path].shape} in the checkpoint."
+            )
+    return close_packed(Opened(like._layout, {path: stored[path].astype(slot.dtype) for path, slot in slots.items()}))
+
+
 def _register(module: Any) -> None:
+    module.register_serialization_state(Packed, _unpack, _repack, override=True)
     module.register_serialization_state(Params, dict, _restore, override=True)
 
 

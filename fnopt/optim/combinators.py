@@ -5,10 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from fnopt.optim import nodes
+from fnopt.optim import hyper, nodes
+from fnopt.optim.accumulator import Accumulator
 from fnopt.optim.foreign import Foreign, transformation_of
 from fnopt.optim.hyper import stage_name
 from fnopt.optim.optimizer import Optimizer
+from fnopt.optim.scaling import LossScale
+from fnopt.optim.selection import Predicate, selector
 from fnopt.params.paths import Pattern, globs
 from fnopt.params.static import Static
 
@@ -50,21 +53,23 @@ def by_path(routes: Mapping[Any, Any]) -> Optimizer:
     """Give each leaf the optimizer of the first pattern that matches its path.
 
     A leaf that no pattern matches raises at `init`, and so does a pattern that matches no leaf. A key is a
-    glob or a tuple of globs. Two stages with one name are told apart by their patterns, as `adam[*bias]`.
+    glob, a tuple of globs, or a predicate such as `lambda path, leaf: leaf.ndim < 2`, which sees a leaf's shape
+    and dtype. Two stages with one name are told apart by their patterns, as `adam[*bias]`, or by a predicate's
+    place, as `adam[#0]`.
     """
     if not isinstance(routes, Mapping) or not routes:
         raise TypeError(f"by_path needs a dict from pattern to optimizer, but got {routes!r}.")
     return Optimizer(
-        nodes.ByPath(tuple((globs(key), node_of(opt, f"by_path[{key!r}]")) for key, opt in routes.items()))
+        nodes.ByPath(tuple((selector(key), node_of(opt, f"by_path[{key!r}]")) for key, opt in routes.items()))
     )
 
 
-def freeze(opt: Any, pattern: Pattern, rows: Any = None) -> Optimizer:
+def freeze(opt: Any, pattern: Pattern | Predicate, rows: Any = None) -> Optimizer:
     """Leave the matching leaves alone: they have no slots, do not decay, and have no share in any norm.
 
     Args:
         opt: The optimizer for everything else.
-        pattern: The paths to freeze.
+        pattern: The paths to freeze, or a predicate as for `by_path`.
         rows: A boolean mask, True for each row to freeze, or a slice, which also suits a table that will grow.
             The other rows are trained, so the slots keep their full size.
     """
@@ -75,7 +80,7 @@ def freeze(opt: Any, pattern: Pattern, rows: Any = None) -> Optimizer:
                 f"freeze needs `rows` to be a slice, or a boolean vector with one flag for each row, but got "
                 f"{rows.dtype}{list(rows.shape)}. From ids, make one with np.isin(np.arange(num_rows), ids)."
             )
-    return Optimizer(nodes.Freeze(node_of(opt, "freeze"), globs(pattern), None if rows is None else Static(rows)))
+    return Optimizer(nodes.Freeze(node_of(opt, "freeze"), selector(pattern), None if rows is None else Static(rows)))
 
 
 def skip_nonfinite(opt: Any, *, name: str | None = None) -> Optimizer:
@@ -88,12 +93,79 @@ def skip_nonfinite(opt: Any, *, name: str | None = None) -> Optimizer:
     return Optimizer(nodes.Guarded(guard, node_of(opt, "skip_nonfinite")))
 
 
+def loss_scale(
+    opt: Any, initial: float = 2**15, growth_interval: int = 2000, *, min_scale: float = 1.0, name: str | None = None
+) -> Optimizer:
+    """Dynamic loss scaling (Micikevicius et al., 2018), which keeps float16 gradients from underflowing.
+
+    `train_step` and `opt.value_and_grad` differentiate `scale * loss`, and divide the gradients by `scale` in float32.
+    So the stages of `opt` see true gradients. One that is not finite skips the step and halves the scale, which
+    `info` reports as `loss_scale/scale`.
+
+    Args:
+        opt: The whole optimizer.
+        initial: The first scale. A power of two adds no rounding error.
+        growth_interval: The scale doubles after this many steps in a row without an overflow.
+        min_scale: It falls no lower than this or `initial`. Only an overflow there is a fault for `opt.check`.
+        name: Its key in the state.
+
+    >>> import fnopt, jax.numpy as jnp
+    >>> opt, w = loss_scale(fnopt.sgd(1.0)), jnp.zeros(1)
+    >>> step = fnopt.train_step(lambda w: 2.0**-30 * w.astype(jnp.float16).astype(jnp.float32).sum(), opt)
+    >>> step(w, opt.init(w))[0].item() == -(2.0**-30)  # The smallest float16 is 2**-24.
+    True
+    """
+    first, lowest = (
+        hyper.positive("loss_scale", key, hyper.number("loss_scale", key, value, low=0, below=2.0**126))
+        for key, value in (("initial", initial), ("min_scale", min_scale))
+    )
+    guard = LossScale(
+        name=stage_name("loss_scale", name),
+        initial=first,
+        growth_interval=hyper.count("loss_scale", "growth_interval", growth_interval),
+        min_scale=min(first, lowest),
+    )
+    return Optimizer(nodes.Guarded(guard, node_of(opt, "loss_scale")))
+
+
+def accumulate(opt: Any, every: int, max_ids: Mapping[Any, int] | None = None, *, name: str | None = None) -> Optimizer:
+    """Step `opt` on the mean gradient of `every` calls. In between, the parameters do not change.
+
+    Schedules and `info`'s `step` count steps, not calls. A guard outside it, as in `loss_scale(accumulate(...))`,
+    drops a bad call, which then does not count. One inside it skips the step, and so drops all `every` calls.
+
+    Args:
+        opt: The whole optimizer.
+        every: Calls to a step.
+        max_ids: `{pattern: n}` names the tables, which keep up to `n` ids a call, repeats and padding included.
+            Any other leaf keeps a sum of its own size.
+        name: Its key in the state.
+
+    >>> import fnopt, jax.numpy as jnp
+    >>> opt, params = accumulate(fnopt.sgd(1.0), 2, max_ids={"w": 1}), {"w": jnp.zeros(3)}
+    >>> state = opt.init(params)
+    >>> for row in 0, 2:
+    ...     params, state = opt.update(params, {"w": fnopt.Rows([row], [1.0], 3)}, state)
+    ...     print(params["w"].tolist())
+    [0.0, 0.0, 0.0]
+    [-0.5, 0.0, -0.5]
+    """
+    if not isinstance(max_ids, Mapping | None):
+        raise TypeError(f"accumulate needs max_ids to be a dict such as {{'embedding': 8192}}, but got {max_ids!r}.")
+    limits = ((globs(key), hyper.count("accumulate", f"max_ids[{key!r}]", n)) for key, n in (max_ids or {}).items())
+    stage = Accumulator(
+        name=stage_name("accumulate", name), every=hyper.count("accumulate", "every", every), max_ids=tuple(limits)
+    )
+    return Optimizer(nodes.Guarded(stage, node_of(opt, "accumulate")))
+
+
 def exact(opt: Any, *, warn: bool = True) -> Optimizer:
     """Make stages act on every row at every step, as a dense optimizer does, at the cost of the rows touched.
 
     What they would have done to the other rows is applied when those are next read. So stored tables lag:
-    take gradients with `train_step` or `opt.value_and_grad`, and call `opt.settle` before evaluating,
-    exporting or editing. A stage that has no closed form is run densely, with a warning unless `warn` is off.
+    take gradients with `train_step` or `opt.value_and_grad`, and evaluate or export
+    `opt.settled`, and call `opt.settle` before editing. A stage that has no closed form is run densely, with a
+    warning unless `warn` is off.
 
     >>> import fnopt, jax.numpy as jnp
     >>> opt = exact(fnopt.sgd(1.0, momentum=0.5))

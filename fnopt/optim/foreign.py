@@ -83,6 +83,15 @@ class Foreign(Stage):
     def span(self, ndim: int) -> Span:
         return "element" if self.rowwise else "leaf"
 
+    @property
+    def doubt(self) -> str | None:
+        if not (self.rowwise and self._trials.accumulates):
+            return None
+        return (
+            "holds optax.MultiSteps with rowwise=True, which gives wrong steps on a table: a row's gradient is held "
+            "back until the row is touched in a call that steps. Use `fnopt.accumulate(opt, every, max_ids=...)`."
+        )
+
     def idle(self) -> Idle | str:
         return "an Optax transformation is opaque"
 

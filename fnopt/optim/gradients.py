@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
 from fnopt.engine.indexing import along_rows, at, sum_by
-from fnopt.engine.mesh import mesh_of, replicate, shard_axes, take_rows
+from fnopt.engine.mesh import ShardAxes, mesh_of, replicate, take_rows
 from fnopt.engine.program import RowGradient, Terms
 from fnopt.optim import ledger as ledgers
 from fnopt.optim.plan import Leaf, Plan
@@ -43,7 +43,8 @@ LeafGradient = DenseGradient | MaskedGradient | RowGradient
 """How a leaf is stepped: whole, whole under a mask, or by rows. Each is in at least float32, without frozen rows."""
 
 
-def leaf_gradient(leaf: Leaf, grad: jax.Array | Rows, param: jax.Array, state: State) -> LeafGradient:
+def trained_part(leaf: Leaf, grad: jax.Array | Rows, axes: ShardAxes) -> DenseGradient | RowGradient:
+    """A gradient in at least float32, without the leaf's frozen rows."""
     dtype, frozen = paths.wide_dtype(leaf.dtype), leaf.frozen_rows
     if not isinstance(grad, Rows):
         values = jnp.asarray(grad, dtype)
@@ -51,27 +52,33 @@ def leaf_gradient(leaf: Leaf, grad: jax.Array | Rows, param: jax.Array, state: S
             values if frozen is None else jnp.where(along_rows(jnp.asarray(frozen), values.ndim), 0, values)
         )
 
-    num_rows, mesh = grad.num_rows, mesh_of((param, grad))
+    terms = (Terms(ids, *jax.tree.map(lambda x: x.astype(dtype), arrays)) for ids, *arrays in terms_of(grad))
+    trained = tuple(term._replace(ids=_trained(leaf, term.ids, grad.num_rows)) for term in terms)
+    return RowGradient(trained, None, grad.num_rows, axes)
+
+
+def _trained(leaf: Leaf, ids: jax.Array, num_rows: int) -> jax.Array:
+    if leaf.frozen_rows is None:
+        return ids
     each = num_rows // max(leaf.shape[0], 1)  # In a stack, the rows of one table.
+    return jnp.where(take_rows(jnp.asarray(leaf.frozen_rows), ids // each), -1, ids)
 
-    def trained(ids: jax.Array) -> jax.Array:
-        return ids if frozen is None else jnp.where(take_rows(jnp.asarray(frozen), ids // each), -1, ids)
 
-    def upcast(array: jax.Array) -> jax.Array:
-        return array.astype(dtype)
-
-    terms = tuple(Terms(trained(ids), *jax.tree.map(upcast, arrays)) for ids, *arrays in terms_of(grad))
-    rows = RowGradient(terms, None, num_rows, shard_axes(param))
+def leaf_gradient(leaf: Leaf, grad: jax.Array | Rows, param: jax.Array, state: State, axes: ShardAxes) -> LeafGradient:
+    rows = trained_part(leaf, grad, axes)
+    if not (isinstance(grad, Rows) and isinstance(rows, RowGradient)):
+        return rows
+    num_rows, mesh = grad.num_rows, mesh_of((param, grad))
     if leaf.couples_rows:
         return _summed(leaf, rows, mesh, 0)
-    if len(grad.leading_shape) > 1 and (axes := _whole_stack(leaf, grad, param, state)):
-        return _summed(leaf, rows, mesh, axes)
+    if len(grad.leading_shape) > 1 and (lazy_axes := _whole_stack(leaf, grad, param, state)):
+        return _summed(leaf, rows, mesh, lazy_axes)
     if not leaf.idles:
         return rows
     idle = (
         ledgers.due_rows(leaf, state.ledgers[leaf.path]) if leaf.has_ledger else jnp.arange(num_rows, dtype=jnp.int32)
     )
-    return dataclasses.replace(rows, idle=trained(idle))
+    return dataclasses.replace(rows, idle=_trained(leaf, idle, num_rows))
 
 
 def _summed(leaf: Leaf, rows: RowGradient, mesh: AbstractMesh | None, lazy_axes: int) -> LeafGradient:
@@ -103,11 +110,6 @@ def _whole_stack(leaf: Leaf, grad: Rows, param: jax.Array, state: State) -> int:
 
 def by_leaf(plan: Plan, grads: PyTree) -> Arrays:
     """The gradient of each trained leaf that has one. `None`, for a leaf or a subtree, pauses it."""
-    if isinstance(grads, State):
-        raise TypeError(
-            "The second argument is the state, as in Optax's `update(grads, state, params)`. The order here is "
-            "`params, state = opt.update(params, grads, state)`."
-        )
     given = paths.flatten(grads, lambda node: node is None or paths.is_sparse(node))[0]
     paused = tuple(f"{path}/" if path else "" for path, grad in given.items() if grad is None)
     missing = [path for path in plan.leaves if path not in given and not f"{path}/".startswith(paused)]

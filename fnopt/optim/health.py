@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from fnopt.optim.plan import Leaf, Plan
+from fnopt.optim.scaling import LossScale
+from fnopt.optim.stage import Stage
 from fnopt.optim.state import State, path_code
 from fnopt.params import paths
 from fnopt.params.paths import Arrays
@@ -17,13 +19,12 @@ def _are_finite(sizes: list[jax.Array]) -> jax.Array:
     return jnp.isfinite(jnp.stack([size.astype(jnp.float32) for size in sizes])) if sizes else jnp.ones(0, bool)
 
 
-def judge(plan: Plan, sizes: Arrays, state: State) -> tuple[Arrays, dict[str, Arrays]]:
-    """Each guard's verdict on the rehearsed steps of its leaves, and its new shared state."""
+def judge(plan: Plan, guards: list[str], sizes: Arrays, state: State) -> tuple[Arrays, dict[str, Arrays]]:
+    """Each guard's verdict on the sizes of its leaves' steps, and its new shared state."""
     verdicts, shared = {}, {}
-    for label, stage in plan.stages.items():
-        if stage.phase == "guard":
-            finite = _are_finite([sizes[path] for path in plan.members[label] if path in sizes]).all()
-            verdicts[label], shared[label] = stage.judge(state.stages[label], finite)
+    for label in guards:
+        finite = _are_finite([sizes[path] for path in plan.members[label] if path in sizes]).all()
+        verdicts[label], shared[label] = plan.stages[label].judge(state.stages[label], finite)
     return verdicts, shared
 
 
@@ -45,6 +46,9 @@ def record(plan: Plan, sizes: Arrays, stages: Mapping[str, jax.Array | None], st
     finite = jnp.concatenate([_are_finite([sizes[path] for path in sorted(sizes)]), *(x[None] for x in flags.values())])
     codes = jnp.array([path_code(path) for path in suspects], jnp.int32)
     bad, log = ~finite.all(), state.log
+    for label, stage in plan.stages.items():
+        if isinstance(stage, LossScale):
+            bad &= ~stage.can_recover(state.stages[label])
     first = bad & (log["nonfinite"] == 0)
     return log | {
         "nonfinite": log["nonfinite"] + bad.astype(jnp.int32),
@@ -53,7 +57,8 @@ def record(plan: Plan, sizes: Arrays, stages: Mapping[str, jax.Array | None], st
     }
 
 
-def check(state: State, guards: list[str]) -> None:
+def check(state: State, stages: Mapping[str, Stage]) -> None:
+    guards = [label for label, stage in stages.items() if stage.phase == "guard"]
     advice = "Lower the learning rate, or look for a division by zero or an id out of range. "
     if not guards:
         advice += "To survive such steps, use skip_nonfinite."
@@ -68,6 +73,8 @@ def check(state: State, guards: list[str]) -> None:
             f"{int(state.log['first_bad_step'])}. {advice}"
         )
     for label, own in state.slots.items():
+        if stages[label].phase == "accumulate":  # What it holds is judged when the step is taken.
+            continue
         for path, slots in own.items():
             if not all(_all_finite(slot) for slot in jax.tree.leaves(slots) if paths.is_trainable(slot)):
                 raise FloatingPointError(

@@ -32,6 +32,7 @@ def initial_state(plan: Plan, params: Arrays, old: State | None) -> State:
         with jax.core.eval_context():
             _check_pending_steps(plan, layout, old)
             _warn_of_late_starters(plan, layout, old)
+            _warn_of_dropped_calls(old)
     shardings = state_shardings(params, layout)
     if shardings is None and old is None:  # Without `jit`, leaves of one shape share one compilation.
         return make({path: jnp.asarray(x) for path, x in given.items()}, None)
@@ -42,6 +43,9 @@ def _carry_over(plan: Plan, new: State, old: State) -> State:
     """`new`, with whatever of `old` still matches by stage name and path."""
     stages, slots, kept = {}, {}, dict(new.ledgers)
     for label, stage in plan.stages.items():
+        if stage.phase == "accumulate":
+            stages[label], slots[label] = new.stages[label], new.slots[label]
+            continue
         stages[label] = _merge(new.stages[label], _old_shared(label, new, old))
         if stage.corrects_bias and _fresh_paths(label, new, old) == list(new.slots[label]):
             stages[label] = stage.restarted(stages[label], new.stages[label])
@@ -87,6 +91,15 @@ def _warn_of_late_starters(plan: Plan, new: State, old: State) -> None:
                 f"correction goes on from step {int(count)}, so the first steps can be several times too large or "
                 "small. Use by_path to give the new leaves a rule with another name=, which counts from 0, or "
                 "call `opt.restart` to start all leaves afresh."
+            )
+
+
+def _warn_of_dropped_calls(old: State) -> None:
+    for label, shared in old.stages.items():
+        if not isinstance(calls := shared.get("calls", 0), jax.core.Tracer | jax.ShapeDtypeStruct) and calls:
+            warn(
+                f"{label!r} holds the gradients of {int(calls)} call(s), which init(keep=) drops. To lose none, call "
+                f"it right after a step, when `opt.info(state)['{label}/calls']` is 0."
             )
 
 

@@ -1,5 +1,6 @@
 """What a step does to one leaf. `step_rows` is its row program, and also steps a whole array."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -84,7 +85,7 @@ def step_rows(leaf: Leaf, contexts: Contexts, state: LeafState, step: jax.Array,
     """The stored rows after one step. Lazy stages leave alone those that the batch did not name."""
     param, slots, stamp = catch_up(leaf, upcast(rows.stored), state)
     grad, touched = rows.grad, rows.touched if leaf.idles else None
-    for label, stage, exact in leaf.uses:
+    for label, stage, exact, _ in leaf.uses:
         new_param, new_grad, new_slots = stage.apply(param, grad, slots[label], contexts[label])
         if not exact:
             new_param, new_slots = choose(touched, (new_param, new_slots), (param, slots[label]))
@@ -120,7 +121,7 @@ def reaching(leaf: Leaf, contexts: Contexts, state: LeafState, grad: jax.Array) 
     """A gradient after the stages that have been prepared so far. Those need no parameter and no slots."""
     uses = tuple(use for use in leaf.uses if use.label in contexts)
     contexts = _prepare(leaf, uses, contexts, state)[0]
-    for label, stage, _ in uses:
+    for label, stage, *_ in uses:
         grad = stage.apply(grad, grad, {}, contexts[label])[1]
     return grad
 
@@ -128,6 +129,11 @@ def reaching(leaf: Leaf, contexts: Contexts, state: LeafState, grad: jax.Array) 
 def square_sum(leaf: Leaf, contexts: Contexts, state: LeafState, grad: LeafGradient) -> jax.Array:
     """The squared norm of what `reaching` gives, with repeated ids summed first."""
     return _reduce(lambda rows: (rows.total(jnp.square(reaching(leaf, contexts, state, rows.grad))),), None, grad)[0]
+
+
+def size(leaf: Leaf, grad: LeafGradient) -> jax.Array:
+    """The squared norm of the gradient as it was given, for a guard that does not rehearse."""
+    return _reduce(lambda rows: (rows.total(jnp.square(rows.grad)),), None, grad)[0]
 
 
 def rehearse(
@@ -200,19 +206,37 @@ def step_leaf(
     return Stepped(new, state, count, totals[0] if measured else None)
 
 
+def caught_up(leaf: Leaf, stored: Block, state: LeafState, step: jax.Array) -> Block:
+    """All the rows after their pending idle steps, as they are to be stored."""
+    return _downcast(catch_up(leaf, upcast(stored), state), stored, state, ~step, None)
+
+
 def settle(
     leaf: Leaf, stored: Block, state: LeafState, step: jax.Array, wanted: jax.Array | None = None
 ) -> tuple[Block, Arrays | None]:
     """Apply every pending idle step, and return the rows and the ledger. It costs nothing when none is pending."""
     if state.ledger is None:
         return stored, None
-
-    def all_rows(stored: Block) -> Block:
-        return _downcast(catch_up(leaf, upcast(stored), state), stored, state, ~step, None)
-
     behind = ledgers.is_behind(state.ledger) & (True if wanted is None else wanted)
     settled = jnp.where(behind, state.ledger["clock"], state.ledger["settled"])
-    return lax.cond(behind, all_rows, lambda stored: stored, stored), {**state.ledger, "settled": settled}
+
+    def write_averages(old: Block, new: Block) -> Block:
+        return old._replace(slots=old.slots | {label: new.slots[label] for label in leaf.followers})
+
+    def write_param(old: Block, new: Block) -> Block:
+        return old._replace(param=new.param)
+
+    def write_rest(old: Block, new: Block) -> Block:
+        return write_averages(new, old)._replace(param=old.param)
+
+    def run(write: Callable[[Block, Block], Block], old: Block) -> tuple[Block, bool]:
+        return write(old, caught_up(leaf, old, state, step)), True
+
+    # Each part reads the old values of those after it, which would be copied if all were written at once. Handing
+    # the flag from one branch to the next fixes their order.
+    for write in [write_averages] * bool(leaf.followers) + [write_param, write_rest]:
+        stored, behind = lax.cond(behind, functools.partial(run, write), lambda old: (old, False), stored)
+    return stored, {**state.ledger, "settled": settled}
 
 
 def _current(leaf: Leaf, stored: Block, state: LeafState) -> jax.Array:

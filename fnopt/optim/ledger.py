@@ -101,7 +101,8 @@ def catch_up(
 ) -> tuple[jax.Array, dict[str, Arrays]]:
     """A block of rows and their slots after the idle steps since `stamp`."""
     stamp = jnp.where(stamp == RESTING, ledger["clock"], stamp)
-    age = along_rows((ledger["clock"] - stamp).astype(param.dtype), param.ndim)
+    ages = (ledger["clock"] - stamp).astype(param.dtype)
+    age = along_rows(ages, param.ndim)
     entry = stamp & (len(ledger["anchor"]) - 1)
     anchor = along_rows(take_entries(ledger["anchor"], entry), param.ndim)
     idles = _idles(leaf)
@@ -119,8 +120,9 @@ def catch_up(
 
     caught = dict(slots)
     for label, idle in idles.items():
-        faded = {name: slots[label][name] * _power(factor, age) for name, factor in idle.fade.items()}
-        caught[label] = slots[label] | faded
+        own = slots[label]
+        faded = {name: own[name] * _power(by, along_rows(ages, own[name].ndim)) for name, by in idle.fade.items()}
+        caught[label] = own | faded
     for label, ring in ledger["averages"].items():
         name = leaf.followers[label].slot
         caught[label] = slots[label] | {name: moved(slots[label][name], ring)}

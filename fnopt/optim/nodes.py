@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
+from fnopt.optim.selection import Selector, describe
 from fnopt.optim.stage import Stage
 from fnopt.params.paths import Arrays
 from fnopt.params.static import Static
@@ -20,13 +21,13 @@ class Chain:
 
 @dataclasses.dataclass(frozen=True)
 class ByPath:
-    routes: tuple[tuple[tuple[str, ...], "Node"], ...]
+    routes: tuple[tuple[Selector, "Node"], ...]
 
 
 @dataclasses.dataclass(frozen=True)
 class Freeze:
     inner: "Node"
-    pattern: tuple[str, ...]
+    pattern: Selector
     rows: Static | None
 
 
@@ -41,6 +42,8 @@ class Guard(Stage):
     """Stands before the stages that `skip_nonfinite` wraps, and judges a rehearsal of their step."""
 
     phase: ClassVar = "guard"
+    rehearses: ClassVar[bool] = True
+    """Otherwise it judges the gradient alone, which is cheaper."""
 
     @property
     def kind(self) -> str:
@@ -58,7 +61,9 @@ class Guard(Stage):
 
 @dataclasses.dataclass(frozen=True)
 class Guarded:
-    guard: Guard
+    """A stage that decides when those in `inner` take a step: a guard, or the one behind `accumulate`."""
+
+    guard: Stage
     inner: "Node"
 
 
@@ -73,8 +78,8 @@ def _walk(node: Node, trail: tuple[str, ...]) -> Iterator[tuple[Stage, tuple[str
             for part in parts:
                 yield from _walk(part, trail)
         case ByPath(routes):
-            for pattern, inner in routes:
-                yield from _walk(inner, (*trail, *pattern))
+            for place, (pattern, inner) in enumerate(routes):
+                yield from _walk(inner, (*trail, *([f"#{place}"] if callable(pattern) else pattern)))
         case Guarded(guard, inner):
             yield guard, trail
             yield from _walk(inner, trail)
@@ -111,23 +116,18 @@ def render(node: Node) -> str:
         case Chain(parts):
             return _call("chain(", list(map(render, parts)), ")")
         case ByPath(routes):
-            return _call("by_path({", [f"{_pattern(key)}: {render(inner)}" for key, inner in routes], "})")
+            return _call("by_path({", [f"{describe(key)}: {render(inner)}" for key, inner in routes], "})")
         case Freeze(inner, pattern, rows):
             mask = [f"rows={_rows(rows.value)}"] if rows else []
-            return _call("freeze(", [render(inner), _pattern(pattern), *mask], ")")
+            return _call("freeze(", [render(inner), describe(pattern), *mask], ")")
         case Exact(inner, warn):
             return _call("exact(", [render(inner), *([] if warn else ["warn=False"])], ")")
         case Guarded(guard, inner):
-            name = [] if guard.name == guard.kind else [f"name={guard.name!r}"]
-            return _call("skip_nonfinite(", [render(inner), *name], ")")
+            return _call(f"{guard.kind}(", [render(inner), *guard.settings()], ")")
 
 
 def _rows(rows: Any) -> str:
     return repr(rows) if isinstance(rows, slice) else f"<{rows.sum():,} of {len(rows):,}>"
-
-
-def _pattern(globs: tuple[str, ...]) -> str:
-    return repr(globs[0] if len(globs) == 1 else globs)
 
 
 def _call(opening: str, arguments: list[str], closing: str) -> str:

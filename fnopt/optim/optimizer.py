@@ -1,5 +1,6 @@
 """`Optimizer`: what every rule, stage and combinator returns."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Hashable, Mapping
@@ -10,12 +11,12 @@ import jax.numpy as jnp
 
 from fnopt import compat
 from fnopt.engine import backend
-from fnopt.engine.mesh import automatic, mesh_of
-from fnopt.optim import gradients, health, nodes, pending, step
+from fnopt.engine.mesh import automatic, mesh_of, shard_axes
+from fnopt.optim import accumulation, gradients, health, nodes, pending, step
 from fnopt.optim.foreign import Foreign
 from fnopt.optim.hyper import number
 from fnopt.optim.initial import initial_state
-from fnopt.optim.plan import Plan, make_plan
+from fnopt.optim.plan import Leaf, Plan, make_plan
 from fnopt.optim.reset import ResetRows
 from fnopt.optim.sharding import InPlace, state_shardings
 from fnopt.optim.stage import Averaging, Stage
@@ -29,6 +30,13 @@ from fnopt.sparse.derive import Derivative
 from fnopt.sparse.reuse import call_compiled
 from fnopt.sparse.rows import is_from_stored
 
+_OPTAX_ORDER = (
+    "update expected the state from `init` last, but the second argument is the state, as in Optax's order, "
+    "(grads, state, params). The order is `params, state = opt.update(params, grads, state)`. If Flax made this call, "
+    "use fnopt.interop.NNXOptimizer in place of nnx.Optimizer, or fnopt.interop.TrainState in place of Flax's. "
+    "fnopt.to_optax(opt) suits any code that expects Optax, but is dense."
+)
+
 
 class Bound(NamedTuple):
     """An optimizer's plan for some parameters, with the arrays that it trains."""
@@ -40,6 +48,16 @@ class Bound(NamedTuple):
     def tree(self, arrays: Arrays) -> PyTree:
         """The parameters, with `arrays` in place of the trained ones."""
         return paths.unflatten(self.plan.structure, self.leaves | arrays)
+
+    def scaled(self, derivative: Derivative, state: State) -> Derivative:
+        """The derivative under the present loss scale, if there is one."""
+        label = self.plan.scaler
+        return derivative if label is None else dataclasses.replace(derivative, scale=state.stages[label]["scale"])
+
+    def read(self, operation: Callable[..., Arrays], params: PyTree, state: State) -> PyTree:
+        """Apply an operation of `step` that returns a new array for each in `params`, trained or not."""
+        everything = paths.arrays(params)
+        return self.tree(automatic(functools.partial(operation, self.plan), everything)(everything, state))
 
     def run(self, operation: Callable[..., Any], state: State, *args: Any) -> tuple[PyTree, State]:
         """Apply an operation of `step` that returns new arrays and a new state."""
@@ -114,6 +132,8 @@ class Optimizer:
         """
         if extra and not self._has_optax:
             raise TypeError(f"update got {paths.listing(extra)}, but only Optax members take extra arguments.")
+        if isinstance(grads, State):
+            raise TypeError(_OPTAX_ORDER)
         result = self._jitted_update(params, state, grads, **extra)
         if state.ledgers and any(map(is_from_stored, dicts.flatten(grads, is_from_stored)[0])):
             found = [path for path, grad in paths.arrays(grads).items() if is_from_stored(grad)]
@@ -129,6 +149,8 @@ class Optimizer:
         | `<rule>/lr` | The rate of the next step |
         | `clip_by_global_norm/norm`, `.../clips` | The last norm before clipping; the steps clipped |
         | `skip_nonfinite/skips` | Steps skipped |
+        | `loss_scale/scale`, `.../skips` | The factor of the next loss; the overflows so far |
+        | `accumulate/calls` | Calls collected since the last step |
         | `nonfinite` | Steps with a non-finite gradient, where a clip, a guard or a rule without slots saw it |
         | `rows_updated` | Distinct rows that the last step's `Rows` named. Plain `sgd` counts each id |
         """
@@ -166,15 +188,23 @@ class Optimizer:
         """
         return _ready_to_train(self._jitted_restart(params, state))
 
-    def settle(self, params: PyTree, state: State) -> tuple[PyTree, State]:
+    def settle(self, params: PyTree, state: State, *, donate: bool = False) -> tuple[PyTree, State]:
         """Apply all pending idle steps. Under `exact`, call it before evaluating, exporting or editing.
 
-        It is idempotent, does not change where training goes, and changes nothing without `exact`.
+        It is idempotent, does not change where training goes, and changes nothing without `exact`. With `donate`
+        it works in place, and the old `params` and `state` cannot be read afterwards.
         """
         if isinstance(state, State) and not state.ledgers:
             self._check_stages(state, "settle")
             return params, state
-        return _ready_to_train(self._jitted_settle(params, state))
+        return _ready_to_train((self._donating_settle if donate else self._jitted_settle)(params, state))
+
+    def settled(self, params: PyTree, state: State) -> PyTree:
+        """The parameters up to date, for evaluating, exporting or keeping as the best so far. No slot is copied.
+
+        They are new arrays, so they stay valid when the next step consumes `params`.
+        """
+        return self._jitted_settled(params, state)
 
     def reset_rows(
         self, params: PyTree, state: State, path: Pattern, ids: Any, values: Any, key: jax.Array | None = None
@@ -213,7 +243,7 @@ class Optimizer:
         It runs on the host and reads every slot, so call it now and then rather than at each step.
         """
         self._check_stages(state, "check")
-        health.check(state, [label for label, stage in self._stages.items() if stage.phase == "guard"])
+        health.check(state, self._stages)
 
     def value_and_grad(
         self,
@@ -224,18 +254,22 @@ class Optimizer:
     ) -> Callable[..., tuple[Any, PyTree]]:
         """As `fnopt.value_and_grad`, but called as `(params, state, *args)`. It reads rows up to date.
 
-        Under `exact` the stored tables lag, so gradients must come from here or from `train_step`.
+        Under `exact` the stored tables lag, so gradients must come from here or from `train_step`. Under
+        `loss_scale` only those two scale the loss. The loss and the gradients come back unscaled.
         """
-        derivative = Derivative(f, has_aux, sparse, dense)
-        for pattern in sparse, dense:
+        return self._value_and_grad(Derivative(f, has_aux, sparse, dense))
+
+    def _value_and_grad(self, derivative: Derivative) -> Callable[..., tuple[Any, PyTree]]:
+        for pattern in derivative.sparse, derivative.dense:
             paths.globs(pattern)  # A bad one is reported here, not at the first call.
 
         def compute(
             derivative: Derivative, params: PyTree, state: State, /, *args: Any, **kwargs: Any
         ) -> tuple[Any, PyTree]:
             bound = self._bind_state(params, state, "The function from opt.value_and_grad")
-            lagging = step.lagging(bound.plan, bound.arrays, state)
-            return derivative.evaluate(derivative.program(params, args, kwargs), params, lagging, then=hide)
+            lagging, derivative = step.lagging(bound.plan, bound.arrays, state), bound.scaled(derivative, state)
+            frozen = bound.plan.frozen if derivative.any_form else ()
+            return derivative.evaluate(derivative.program(params, args, kwargs), params, lagging, frozen, then=hide)
 
         def wrapped(params: PyTree, state: State, /, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
             return call_compiled(compute, derivative, (params, state, *args), kwargs)
@@ -265,15 +299,21 @@ class Optimizer:
         sparse = [path for path, grad in given.items() if paths.is_sparse(grad)]
         self._warn_if_dense(bound.plan, sparse)
         _warn_if_widened(bound.plan, state, sparse)
-        return {
-            path: gradients.leaf_gradient(bound.plan.leaves[path], grad, bound.arrays[path], state)
-            for path, grad in given.items()
-        }
+
+        def form(leaf: Leaf, grad: Any, array: jax.Array) -> gradients.LeafGradient:
+            if bound.plan.outer:  # How to step is chosen later, for the mean.
+                return gradients.trained_part(leaf, grad, shard_axes(array))
+            return gradients.leaf_gradient(leaf, grad, array, state, shard_axes(array))
+
+        return {path: form(bound.plan.leaves[path], grad, bound.arrays[path]) for path, grad in given.items()}
 
     def _apply(self, bound: Bound, state: State, given: Arrays, extra: Mapping[str, Any]) -> tuple[PyTree, State]:
         statics = {key: value for key, value in extra.items() if callable(value)}
+        axes = {path: shard_axes(array) for path, array in bound.arrays.items() if bound.plan.outer}
 
         def update(plan: Plan, arrays: Arrays, state: State, given: Arrays, traced: Any) -> Any:
+            if plan.outer:
+                return accumulation.update(plan, arrays, state, given, {**traced, **statics}, axes)
             return step.update(plan, arrays, state, given, {**traced, **statics})
 
         return bound.run(update, state, given, {key: extra[key] for key in extra.keys() - statics.keys()})
@@ -319,15 +359,26 @@ class Optimizer:
 
         return InPlace(update, models=2, results=2, check=self._check_pending)
 
-    def _in_place(self, operation: Callable[..., Any]) -> InPlace:
+    def _in_place(self, operation: Callable[..., Any], donate: bool = False) -> InPlace:
         def run(params: PyTree, state: State) -> tuple[PyTree, State]:
             return self._bind_state(params, state, operation.__name__).run(operation, state)
 
-        return InPlace(run, models=2, results=2, check=self._check_pending)
+        return InPlace(run, models=2, results=2, donate=donate, check=self._check_pending)
 
     @functools.cached_property
     def _jitted_settle(self) -> InPlace:
         return self._in_place(step.settle)
+
+    @functools.cached_property
+    def _donating_settle(self) -> InPlace:
+        return self._in_place(step.settle, donate=True)
+
+    @functools.cached_property
+    def _jitted_settled(self) -> Jitted:
+        def settled(params: PyTree, state: State) -> PyTree:
+            return self._bind_state(params, state, "settled").read(step.settled, params, state)
+
+        return Jitted(settled, models=2)
 
     @functools.cached_property
     def _jitted_restart(self) -> InPlace:
@@ -340,10 +391,8 @@ class Optimizer:
     @functools.cached_property
     def _jitted_averaged(self) -> Jitted:
         def averaged(params: PyTree, state: State, labels: Any, debias: bool) -> PyTree:
-            bound = self._bind_state(params, state, "averaged")
-            everything = paths.arrays(params)
-            read = functools.partial(step.averaged, bound.plan, labels=labels, debias=debias)
-            return bound.tree(automatic(read, everything)(everything, state))
+            read = functools.partial(step.averaged, labels=labels, debias=debias)
+            return self._bind_state(params, state, "averaged").read(read, params, state)
 
         return Jitted(averaged, models=4)
 

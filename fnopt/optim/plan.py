@@ -12,8 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fnopt.optim import nodes
+from fnopt.optim import nodes, selection
+from fnopt.optim.accumulator import Accumulator
 from fnopt.optim.foreign import Foreign
+from fnopt.optim.scaling import LossScale
 from fnopt.optim.stage import Follower, Idle, Scope, Stage
 from fnopt.params import dicts, paths
 from fnopt.params.packed import is_packed
@@ -35,6 +37,7 @@ class Use(NamedTuple):
     label: str
     stage: Stage
     exact: bool
+    masked: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -57,11 +60,20 @@ class Leaf:
     def kind(self) -> Hashable:
         """Equal for the leaves of one plan that are stepped alike."""
         unique = self.frozen_rows is not None or any(use.stage.sees_paths for use in self.uses)
-        return self.shape, self.dtype, tuple(use.label for use in self.uses), self.path if unique else None
+        return (
+            self.shape,
+            self.dtype,
+            tuple((use.label, use.masked) for use in self.uses),
+            self.path if unique else None,
+        )
 
     @functools.cached_property
     def guards(self) -> tuple[str, ...]:
         return tuple(use.label for use in self.uses if use.stage.phase == "guard")
+
+    @functools.cached_property
+    def is_rehearsed(self) -> bool:
+        return any(isinstance(use.stage, nodes.Guard) and use.stage.rehearses for use in self.uses)
 
     @functools.cached_property
     def is_watched(self) -> bool:
@@ -99,7 +111,7 @@ class Leaf:
     def dense_because(self) -> tuple[str, str] | None:
         """The stage that makes a step cost the whole table, and its reason, if the user is to be told."""
         if self.couples_rows:
-            label, stage, _ = self.couples_rows
+            label, stage, *_ = self.couples_rows
             return label, _OPTAX_IS_DENSE if isinstance(
                 stage, Foreign
             ) else "it couples the rows, so every row is updated"
@@ -120,15 +132,23 @@ class Plan:
     structure: Any
     doubts: tuple[str, ...] = ()
     """Warnings of what is allowed but is probably a mistake."""
+    outer: tuple[str, ...] = ()
+    """Under `accumulate`, the guards round it and then itself. They govern every leaf, but are in no row program."""
 
     @functools.cached_property
     def members(self) -> dict[str, list[str]]:
         """The paths that each stage governs."""
         found: dict[str, list[str]] = {label: [] for label in self.stages}
+        found |= {label: list(self.leaves) for label in self.outer}
         for path, leaf in self.leaves.items():
             for use in leaf.uses:
                 found[use.label].append(path)
         return found
+
+    @functools.cached_property
+    def scaler(self) -> str | None:
+        """The label of `loss_scale`, if there is one."""
+        return next((label for label, stage in self.stages.items() if isinstance(stage, LossScale)), None)
 
     def scope(self, label: str, params: Arrays) -> Scope:
         def as_tree(arrays: Arrays) -> PyTree:
@@ -143,6 +163,7 @@ def make_plan(node: nodes.Node, params: PyTree) -> Plan:
     everything, structure = paths.flatten(params)
     trainable = _trainable(everything)
     stages = nodes.labelled(node)
+    outer = _outer(node, stages)
     builder = _Builder(params, trainable, iter(stages))
     builder.place(node, [path for path, leaf in everything.items() if paths.is_array(leaf)], exact=None)
     if unmatched := [path for path in builder.unmatched if path in trainable and path not in builder.frozen]:
@@ -153,14 +174,41 @@ def make_plan(node: nodes.Node, params: PyTree) -> Plan:
 
     leaves, packed = {}, packed_paths(params)
     for path in sorted(trainable.keys() - builder.frozen):
-        uses = _with_rule(builder.uses[path])
+        uses = _with_rule([use for use in builder.uses[path] if use.label not in outer])
         _check_order(path, uses)
         for use in uses:
             use.stage.verify(path, trainable[path], path in packed)
         array, frozen_rows = trainable[path], builder.frozen_rows.get(path)
         leaves[path] = Leaf(path, array.shape, array.dtype, uses, frozen_rows, frozenset(builder.quiet))
     doubts = (*builder.doubts, *_uphill(leaves))
-    return Plan(stages, leaves, frozenset(builder.frozen), tuple(everything), structure, doubts)
+    plan = Plan(stages, leaves, frozenset(builder.frozen), tuple(everything), structure, doubts, outer)
+    if plan.scaler and (left_out := sorted(leaves.keys() - set(plan.members[plan.scaler]))):
+        raise ValueError(
+            f"{paths.listing(left_out)} is outside {plan.scaler!r}, but one loss gives every gradient, and any of "
+            "them may overflow. Wrap the whole optimizer in loss_scale."
+        )
+    return plan
+
+
+def _outer(node: nodes.Node, stages: dict[str, Stage]) -> tuple[str, ...]:
+    """See `Plan.outer`."""
+    for kind in "accumulate", "loss_scale":
+        if len(found := [label for label, stage in stages.items() if stage.kind == kind]) > 1:
+            raise ValueError(f"The optimizer has {paths.listing(found)}. Wrap all of it in one {kind}.")
+    if not any(isinstance(stage, Accumulator) for stage in stages.values()):
+        return ()
+    count = 0
+    while isinstance(node, nodes.Guarded | nodes.Freeze | nodes.Exact):
+        if isinstance(node, nodes.Guarded):
+            count += 1
+            if isinstance(node.guard, Accumulator):
+                return tuple(stages)[:count]
+        node = node.inner
+    within = "chain" if isinstance(node, nodes.Chain) else "by_path"
+    raise ValueError(
+        f"accumulate is inside {within}, but it decides when all stages and leaves take a step. Put it outside, as "
+        f"in `accumulate({within}(...), every)`."
+    )
 
 
 def _trainable(leaves: Arrays) -> dict[str, jax.ShapeDtypeStruct]:
@@ -184,7 +232,7 @@ class _Builder:
     """Walks the tree in the order of `nodes.labelled`, handing each stage the paths in its scope."""
 
     def __init__(self, params: PyTree, trainable: Arrays, labels: Iterator[str]) -> None:
-        self.trainable, self.labels = trainable, labels
+        self.params, self.trainable, self.labels = params, trainable, labels
         self.uses: dict[str, list[Use]] = {path: [] for path in trainable}
         self.frozen: set[str] = set()
         self.frozen_rows: dict[str, np.ndarray] = {}
@@ -199,8 +247,11 @@ class _Builder:
                 use = Use(next(self.labels), node, bool(exact or node.follower))
                 if exact and not exact.warn:
                     self.quiet.add(use.label)
-                for path in scope:
-                    self.uses.get(path, []).append(use)
+                trained = [path for path in scope if path in self.uses]
+                left_out = self.masked_out(use, trained)
+                for path in trained:
+                    self.uses[path].append(use._replace(stage=node.masked(), masked=True) if path in left_out else use)
+                self.doubts += [f"{use.label!r} {node.doubt}"] if trained and node.doubt else []
             case nodes.Chain(parts):
                 for part in parts:
                     self.place(part, scope, exact)
@@ -210,8 +261,8 @@ class _Builder:
                     taken = [path for path in self.match(pattern, scope) if path in left]
                     if not taken and pattern != ("*",):
                         self.doubts.append(
-                            f"The pattern {paths.listing(pattern)} of by_path gets no leaf, because the first match "
-                            "wins and earlier patterns took all of them. Put the narrower pattern first."
+                            f"The pattern {selection.describe(pattern)} of by_path gets no leaf, because the first "
+                            "match wins and earlier patterns took all of them. Put the narrower pattern first."
                         )
                     left.difference_update(taken)
                     self.place(inner, taken, exact)
@@ -223,10 +274,21 @@ class _Builder:
             case nodes.Exact(inner):
                 self.place(inner, scope, exact=node)
             case nodes.Guarded(guard, inner):
+                if isinstance(guard, Accumulator):
+                    self.match(tuple(guard.patterns), scope)  # One that matches nothing raises.
                 self.place(guard, scope, exact)
                 self.place(inner, scope, exact)
 
-    def match(self, pattern: tuple[str, ...], scope: list[str]) -> list[str]:
+    def masked_out(self, use: Use, scope: list[str]) -> set[str]:
+        if use.stage.mask is None:
+            return set()
+        scope = [path for path in scope if path not in self.frozen]
+        return selection.masked_out(use.stage.mask, self.params, scope, packed_paths(self.params), use.label)
+
+    def match(self, pattern: selection.Selector, scope: list[str]) -> list[str]:
+        if callable(pattern):
+            leaves = {path: self.trainable[path] for path in scope if path in self.trainable}
+            return selection.satisfying(pattern, leaves, self.packs)
         for prefix, packed in self.packs.items():
             buffers = [path for name in packed.buffers if (path := paths.join(prefix, name)) in scope]
             for glob in pattern:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fnopt.optim.stage import Span
-from fnopt.params.paths import is_trainable
+from fnopt.params.paths import flatten, is_trainable
 
 _ROWS = 5
 # The sizes of the gradient in a run long enough to get past a warm-up or an accumulation.
@@ -89,6 +89,12 @@ class Trials:
             return results is None or agree(results[0], np.concatenate(results[1:]))
 
         return _attempt(compare)
+
+    @functools.cached_property
+    def accumulates(self) -> bool | None:
+        """Whether `optax.MultiSteps` is a part of it."""
+        state = _attempt(lambda: jax.eval_shape(self._transformation.init, samples((2, 3))[0]))
+        return state and any("mini_step" in path.split("/") for path in flatten(state)[0])
 
     @functools.cached_property
     def gains(self) -> np.ndarray | None:

@@ -17,6 +17,7 @@ from fnopt.engine.indexing import along_rows, at
 from fnopt.engine.mesh import ShardAxes, automatic, mesh_of, replicate, shard_axes, take_rows
 from fnopt.engine.program import RowGradient, RowProgram, Terms
 from fnopt.optim import ledger as ledgers
+from fnopt.optim.accumulator import Accumulator
 from fnopt.optim.plan import Plan, Use
 from fnopt.optim.sharding import InPlace
 from fnopt.optim.state import Block, State, path_code, put, take
@@ -158,6 +159,10 @@ def _reset(
     params, state = put(params, state, {path: (new._replace(slots=stored.slots | new.slots), own)})
     for use in coupled:
         state = _reset_coupled(plan, use, path, params, state, at(jnp.zeros(len(table), bool), ids, "set", True))
+    for label, stage in plan.stages.items():
+        if isinstance(stage, Accumulator):  # The gradients collected so far belong to the rows' old contents.
+            kept = state.slots[label] | {path: stage.forget(state.slots[label][path], ids)}
+            state = state._replace(slots=state.slots | {label: kept})
     return params, state
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from fnopt.params.paths import Arrays, PyTree
 
-Phase = Literal["guard", "grad", "rule", "param"]
+Phase = Literal["accumulate", "guard", "grad", "rule", "param"]
 Span = Literal["element", "row", "leaf"]
 
 SCALARS = "scalars"
@@ -120,6 +120,20 @@ class Stage:
                 "subtree, and give that an element-wise optimizer with by_path."
             )
 
+    @property
+    def mask(self) -> Any:
+        """One of Optax's masks, or None. The leaves that it leaves out meet `masked()` in place of this stage."""
+        return None
+
+    def masked(self) -> "Stage":
+        """A stage with the same state and the same `prepare`."""
+        return self
+
+    @property
+    def doubt(self) -> str | None:
+        """A warning, if the stage is probably a mistake."""
+        return None
+
     def init_shared(self, scope: Scope) -> Arrays:
         """The state that all the stage's leaves share."""
         return {}
@@ -189,9 +203,13 @@ class Stage:
         """The function that made the stage."""
         raise NotImplementedError
 
-    def __repr__(self) -> str:
+    def settings(self) -> list[str]:
+        """The arguments as they would be written in the call."""
         arguments = {**self.arguments(), **({} if self.name == self.kind else {"name": self.name})}
-        return f"{self.kind}({', '.join(f'{key}={_brief(value)}' for key, value in arguments.items())})"
+        return [f"{key}={_brief(value)}" for key, value in arguments.items()]
+
+    def __repr__(self) -> str:
+        return f"{self.kind}({', '.join(self.settings())})"
 
 
 class Averaging(Stage):

@@ -41,9 +41,17 @@ class _SharedTraces:
 
 
 def update(
-    plan: Plan, params: Arrays, state: State, grads: Mapping[str, LeafGradient], extra: Mapping[str, Any]
+    plan: Plan,
+    params: Arrays,
+    state: State,
+    grads: Mapping[str, LeafGradient],
+    extra: Mapping[str, Any],
+    wanted: Arrays | None = None,
 ) -> tuple[Arrays, State]:
-    """Prepare every stage, let the guards judge, then step each leaf that has a gradient."""
+    """Prepare every stage, let the guards judge, then step each leaf that has a gradient.
+
+    A leaf with a flag in `wanted` is paused unless that is set.
+    """
     shares, traces = {path: take(plan.leaves[path], params, state) for path in grads}, _SharedTraces()
     contexts: dict[str, Any] = {}
 
@@ -67,23 +75,31 @@ def update(
     def run(function: Callable[..., T], path: str, *rest: Any) -> T:
         return traces.call(function, plan.leaves[path], contexts)(*shares[path], grads[path], state.step, *rest)
 
-    sizes = {path: run(leaves.rehearse, path) for path in grads if plan.leaves[path].guards}
-    verdicts, shared = health.judge(plan, sizes, state)
+    sizes = {
+        path: run(leaves.rehearse, path) if leaf.is_rehearsed else traces.call(leaves.size, leaf)(grads[path])
+        for path, leaf in plan.leaves.items()
+        if leaf.guards and path in grads
+    }
+    guards = [label for label, stage in plan.stages.items() if stage.phase == "guard"]
+    verdicts, shared = health.judge(plan, guards, sizes, state)
     for label in plan.stages.keys() - shared.keys():
         should_step = health.should_step([plan.leaves[path] for path in plan.members[label]], verdicts)
         shared[label] = leaves.choose(should_step, prepared[label].shared, state.stages[label])
 
     written = jnp.zeros((), jnp.int32)
     for path in grads:
+        should_step = health.should_step([plan.leaves[path]], verdicts)
+        if wanted and path in wanted:
+            should_step = wanted[path] if should_step is None else wanted[path] & should_step
         with jax.named_scope(LEAF_SCOPE + quote(path, safe="")):
-            stepped = run(leaves.step_leaf, path, health.should_step([plan.leaves[path]], verdicts))
+            stepped = run(leaves.step_leaf, path, should_step)
         shares[path], written = (stepped.stored, stepped.state), written + stepped.rows
         sizes |= {} if stepped.square_sum is None else {path: stepped.square_sum}
 
     log = health.record(plan, sizes, {label: own.finite for label, own in prepared.items()}, state)
     should_step = health.should_step(list(plan.leaves.values()), verdicts)
     step, log = leaves.choose(should_step, (state.step + 1, log | {"rows_updated": written}), (state.step, log))
-    return put(params, state._replace(step=step, stages=shared, log=log), shares)
+    return put(params, state._replace(step=step, stages=state.stages | shared, log=log), shares)
 
 
 def settle(plan: Plan, params: Arrays, state: State) -> tuple[Arrays, State]:
@@ -93,6 +109,16 @@ def settle(plan: Plan, params: Arrays, state: State) -> tuple[Arrays, State]:
         block, ledger = traces.call(leaves.settle, plan.leaves[path])(stored, own, state.step)
         shares[path] = block, own._replace(ledger=ledger)
     return put(params, state, shares)
+
+
+def settled(plan: Plan, params: Arrays, state: State) -> Arrays:
+    """New arrays that hold what `settle` would store in `params`."""
+    traces = _SharedTraces()
+
+    def current(leaf: Leaf) -> jax.Array:
+        return traces.call(leaves.caught_up, leaf)(*take(leaf, params, state), state.step).param
+
+    return {path: current(plan.leaves[path]) if path in state.ledgers else jnp.copy(x) for path, x in params.items()}
 
 
 def restart(plan: Plan, params: Arrays, state: State) -> tuple[Arrays, State]:
@@ -110,7 +136,7 @@ def averaged(plan: Plan, params: Arrays, state: State, labels: list[str], debias
     for path, leaf in plan.leaves.items():
         stored, own = take(leaf, params, state)
         current = leaves.catch_up(leaf, leaves.upcast(stored), own)
-        stages = {label: stage for label, stage, _ in leaf.uses if label in labels and isinstance(stage, Averaging)}
+        stages = {label: stage for label, stage, *_ in leaf.uses if label in labels and isinstance(stage, Averaging)}
         if len(stages) > 1:
             raise ValueError(f"{path!r} has the averages {list(stages)}. Choose one with stage=.")
         value = current.param

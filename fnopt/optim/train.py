@@ -68,13 +68,14 @@ def train_step(
 
     def step(params: PyTree, state: State, /, *args: Any, **kwargs: Any) -> tuple[PyTree, State, Any]:
         bound = opt._bind_state(params, state, "A training step")
+        scaled = bound.scaled(derivative, state)
         if count == 1:
-            program = derivative.program(params, args, kwargs)
+            program = scaled.program(params, args, kwargs)
         else:
-            program = averaged_over(count, args, carry, lambda piece: derivative.program(params, piece, kwargs))
+            program = averaged_over(count, args, carry, lambda piece: scaled.program(params, piece, kwargs))
         behind = lagging(bound.plan, bound.arrays, state)
         restrict = functools.partial(opt._restrict, bound, state)
-        output, forms = derivative.evaluate(program, params, behind, bound.plan.frozen, then=restrict)
+        output, forms = scaled.evaluate(program, params, behind, bound.plan.frozen, then=restrict)
         extra = {"value": output[0] if has_aux else output} if opt._has_optax else {}
         return *opt._apply(bound, state, forms, extra), output
 

@@ -31,7 +31,7 @@ def _adagrad(
 
 
 def adagrad(
-    lr: Rate, initial_accumulator_value: Scalar = 0.1, eps: Scalar = 1e-7, **options: Unpack[Options]
+    lr: Rate | None = None, initial_accumulator_value: Scalar = 0.1, eps: Scalar = 1e-7, **options: Unpack[Options]
 ) -> Optimizer:
     """Adagrad (Duchi et al., 2011), as `optax.adagrad`.
 
@@ -62,7 +62,7 @@ def _rowwise_adagrad(
 
 
 def rowwise_adagrad(
-    lr: Rate, initial_accumulator_value: Scalar = 0.0, eps: Scalar = 1e-10, **options: Unpack[Options]
+    lr: Rate | None = None, initial_accumulator_value: Scalar = 0.0, eps: Scalar = 1e-10, **options: Unpack[Options]
 ) -> Optimizer:
     """Adagrad with one number for each row, so that the slots are a small fraction of the table.
 
@@ -101,7 +101,7 @@ def _ftrl(
 
 
 def ftrl(
-    lr: Rate,
+    lr: Rate | None = None,
     l1: Scalar = 0.0,
     l2: Scalar = 0.0,
     beta: Scalar = 0.0,

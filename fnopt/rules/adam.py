@@ -14,7 +14,7 @@ from fnopt.rules.roots import sqrt
 from fnopt.rules.rule import Options, shipped
 
 
-def _betas(owner: str, b1: Any, b2: Any, **others: Any) -> dict[str, Any]:
+def checked_betas(owner: str, b1: Any, b2: Any, **others: Any) -> dict[str, Any]:
     betas = {"b1": number(owner, "b1", b1, low=0, below=1), "b2": number(owner, "b2", b2, low=0, below=1)}
     return betas | {name: number(owner, name, value, low=0) for name, value in others.items()}
 
@@ -31,11 +31,13 @@ def decayed(step: jax.Array, param: jax.Array, weight_decay: Any) -> jax.Array:
 
 def _idle_numerator(now: Mapping[str, Any], age: jax.Array) -> jax.Array:
     """What multiplies the stored `mu` in an idle step."""
-    mean = corrected_mean(now["b1"] ** age, 0, now["b1"], now["count"], now.get("nesterov", False))
-    return now["lr"] * mean * (jnp.sqrt(1 - now["b2"] ** now["count"]) if now["eps_before_correction"] else 1)
+    mean = now["b1"] ** age
+    if now.get("bias_correction_mu", True):
+        mean = corrected_mean(mean, 0, now["b1"], now["count"], now.get("nesterov", False))
+    return now["lr"] * mean * (jnp.sqrt(1 - now["b2"] ** now["count"]) if now.get("eps_before_correction") else 1)
 
 
-def _adam_idle(values: Mapping[str, Any]) -> Idle | str:
+def adam_idle(values: Mapping[str, Any]) -> Idle | str:
     b1, b2, eps, shrink = values["b1"], values["b2"], values["eps"], decoupled_decay(values)
     if is_zero(b1):
         return Idle(fade={"mu": b1, "nu": b2}, shrink=shrink)
@@ -43,11 +45,11 @@ def _adam_idle(values: Mapping[str, Any]) -> Idle | str:
         return "b1, b2 or eps is traced"
     if not is_zero(values["eps_root"]):
         return "eps_root is not 0"
-    raw = values["eps_before_correction"]
+    raw = values.get("eps_before_correction")
     return adam_coasting(b1, b2, eps, _idle_numerator, lambda count: 1.0 if raw else 1 - b2**count, shrink)
 
 
-@shipped(idle=_adam_idle)
+@shipped(idle=adam_idle)
 def adam_formula(
     param: jax.Array,
     grad: jax.Array,
@@ -75,7 +77,7 @@ def adam_formula(
 
 
 def adam(
-    lr: Rate,
+    lr: Rate | None = None,
     b1: Scalar = 0.9,
     b2: Scalar = 0.999,
     eps: Scalar = 1e-8,
@@ -98,19 +100,20 @@ def adam(
     >>> opt.update(w, jnp.array([3.0, -0.01]), opt.init(w))[0].round(3).tolist()
     [-0.5, 0.5]
     """
-    values = _betas("adam", b1, b2, eps=eps, eps_root=eps_root) | {"weight_decay": 0.0}
+    values = checked_betas("adam", b1, b2, eps=eps, eps_root=eps_root) | {"weight_decay": 0.0}
     values |= flags("adam", nesterov=nesterov, eps_before_correction=eps_before_correction)
     return adam_formula.build("adam", lr, values, **options)
 
 
 def adamw(
-    lr: Rate,
+    lr: Rate | None = None,
     b1: Scalar = 0.9,
     b2: Scalar = 0.999,
     eps: Scalar = 1e-8,
     eps_root: Scalar = 0.0,
     *,
     weight_decay: Rate = 1e-4,
+    mask: Any = None,
     nesterov: bool = False,
     eps_before_correction: bool = False,
     **options: Unpack[Options],
@@ -119,17 +122,17 @@ def adamw(
 
         param = param - lr * (adam_step + weight_decay * param)
 
-    Rows that the batch missed do not decay, unless it is wrapped in `exact`. For Optax's `mask`, use
-    `by_path`.
+    Rows that the batch missed do not decay, unless it is wrapped in `exact`. Nor do the leaves for which
+    `mask` is False: it is a tree of flags, a prefix of one, or a function from the parameters to either.
 
     >>> opt, w = adamw(0.5, weight_decay=1.0), jnp.ones(1)
     >>> opt.update(w, jnp.zeros(1), opt.init(w))[0].tolist()
     [0.5]
     """
-    values = _betas("adamw", b1, b2, eps=eps, eps_root=eps_root)
+    values = checked_betas("adamw", b1, b2, eps=eps, eps_root=eps_root)
     values |= {"weight_decay": rate("adamw", "weight_decay", weight_decay)}
     values |= flags("adamw", nesterov=nesterov, eps_before_correction=eps_before_correction)
-    return adam_formula.build("adamw", lr, values, **options)
+    return adam_formula.build("adamw", lr, values, mask, **options)
 
 
 def _amsgrad_idle(values: Mapping[str, Any]) -> Idle:
@@ -157,22 +160,27 @@ def _amsgrad(
     eps: Any,
     eps_root: Any,
     eps_before_correction: bool,
+    bias_correction_mu: bool = True,
+    bias_correction_nu: bool = True,
 ) -> Any:
     mu = b1 * mu + (1 - b1) * grad
     nu = b2 * nu + (1 - b2) * grad**2
-    correction = 1 - b2**count
+    correction = 1 - b2**count if bias_correction_nu else 1
     nu_max = jnp.maximum(nu_max, nu if eps_before_correction else nu / correction)
     root = (sqrt(nu_max + eps_root) + eps) / (jnp.sqrt(correction) if eps_before_correction else 1)
-    return param - lr * (mu / (1 - b1**count) / root), mu, nu, nu_max
+    mean = mu / (1 - b1**count) if bias_correction_mu else mu
+    return param - lr * (mean / root), mu, nu, nu_max
 
 
 def amsgrad(
-    lr: Rate,
+    lr: Rate | None = None,
     b1: Scalar = 0.9,
     b2: Scalar = 0.999,
     eps: Scalar = 1e-8,
     eps_root: Scalar = 0.0,
     *,
+    bias_correction_mu: bool = True,
+    bias_correction_nu: bool = True,
     eps_before_correction: bool = False,
     **options: Unpack[Options],
 ) -> Optimizer:
@@ -181,14 +189,16 @@ def amsgrad(
         nu_max = max(nu_max, nu / (1 - b2**t))
         param = param - lr * mu / (1 - b1**t) / (sqrt(nu_max + eps_root) + eps)
 
-    With `eps_before_correction`, as in DyNet, both the maximum and `eps` apply to the uncorrected `nu`.
+    With `eps_before_correction`, as in DyNet, both the maximum and `eps` apply to the uncorrected `nu`. With
+    both bias corrections off, it is the paper's rule.
 
     >>> opt, w = amsgrad(0.5), jnp.zeros(1)
     >>> opt.update(w, jnp.array([3.0]), opt.init(w))[0].round(3).tolist()
     [-0.5]
     """
-    values = _betas("amsgrad", b1, b2, eps=eps, eps_root=eps_root)
-    values |= flags("amsgrad", eps_before_correction=eps_before_correction)
+    values = checked_betas("amsgrad", b1, b2, eps=eps, eps_root=eps_root)
+    values |= flags("amsgrad", eps_before_correction=eps_before_correction and bias_correction_nu)
+    values |= flags("amsgrad", bias_correction_mu=bias_correction_mu, bias_correction_nu=bias_correction_nu)
     return _amsgrad.build("amsgrad", lr, values, **options)
 
 
@@ -209,7 +219,13 @@ def _lion(param: jax.Array, grad: jax.Array, mu: jax.Array, *, lr: Any, b1: Any,
 
 
 def lion(
-    lr: Rate, b1: Scalar = 0.9, b2: Scalar = 0.99, *, weight_decay: Rate = 1e-3, **options: Unpack[Options]
+    lr: Rate | None = None,
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.99,
+    *,
+    weight_decay: Rate = 1e-3,
+    mask: Any = None,
+    **options: Unpack[Options],
 ) -> Optimizer:
     """Lion (Chen et al., 2023), as `optax.lion`.
 
@@ -220,5 +236,5 @@ def lion(
     >>> opt.update(w, jnp.array([3.0, -0.01]), opt.init(w))[0].tolist()
     [-0.5, 0.5]
     """
-    values = _betas("lion", b1, b2) | {"weight_decay": rate("lion", "weight_decay", weight_decay)}
-    return _lion.build("lion", lr, values, **options)
+    values = checked_betas("lion", b1, b2) | {"weight_decay": rate("lion", "weight_decay", weight_decay)}
+    return _lion.build("lion", lr, values, mask, **options)

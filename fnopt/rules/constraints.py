@@ -10,6 +10,7 @@ from fnopt.optim.hyper import Rate, Scalar, at_step, is_known, is_zero, positive
 from fnopt.optim.optimizer import Optimizer
 from fnopt.optim.stage import Idle, Prepared, Span, Stage, StepInputs
 from fnopt.params.paths import Arrays
+from fnopt.rules.roots import inverse_sqrt
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -105,3 +106,37 @@ def max_norm(radius: Scalar, *, name: str | None = None) -> Optimizer:
     [[1.5, 2.0], [1.0, 0.0]]
     """
     return Optimizer(_MaxNorm(name=stage_name("max_norm", name), radius=positive("max_norm", "radius", radius)))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class _UnitNorm(_Constraint):
+    @property
+    def kind(self) -> str:
+        return "unit_norm"
+
+    def span(self, ndim: int) -> Span:
+        return "row"
+
+    def verify(self, path: str, param: jax.ShapeDtypeStruct, packed: bool) -> None:
+        super().verify(path, param, packed)
+        if param.ndim < 2:
+            raise ValueError(
+                f"unit_norm needs rows, but {path!r} has shape {param.shape}, so each entry would become 1 or -1. "
+                "Give it to the tables alone, with by_path."
+            )
+
+    def apply(self, param: jax.Array, grad: Any, slots: Arrays, context: Any) -> tuple[jax.Array, Any, Arrays]:
+        return param * inverse_sqrt(jnp.sum(param**2, axis=tuple(range(1, param.ndim)), keepdims=True)), grad, slots
+
+
+def unit_norm(*, name: str | None = None) -> Optimizer:
+    """Give each row norm 1 after the rule. A row of zeros stays zero.
+
+    Rows keep their initial norm until they are first touched, so start from a table that is normalized.
+
+    >>> import fnopt
+    >>> opt, w = fnopt.chain(fnopt.sgd(1.0), unit_norm()), jnp.array([[0.0, 4.0], [0.5, 0.0]])
+    >>> opt.update(w, jnp.zeros((2, 2)), opt.init(w))[0].tolist()
+    [[0.0, 1.0], [1.0, 0.0]]
+    """
+    return Optimizer(_UnitNorm(name=stage_name("unit_norm", name)))

@@ -1,7 +1,8 @@
 """Muon: momentum, orthogonalized."""
 
 import math
-from typing import Any, Unpack
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -13,24 +14,67 @@ from fnopt.rules.adam import adam_formula, corrected_mean, decayed
 from fnopt.rules.roots import sqrt
 from fnopt.rules.rule import Options, shipped
 
+Coefficients = tuple[float, float, float]
 
-def _orthogonalize(x: jax.Array, coefficients: tuple[float, ...], steps: int, eps: Any) -> jax.Array:
+_STANDARD = (3.4445, -4.7750, 2.0315)
+_PRESETS = {
+    "standard": _STANDARD,
+    "dion": (  # Ahn et al., 2025
+        (4.0848, -6.8946, 2.9270),
+        (3.9505, -6.3029, 2.6377),
+        (3.7418, -5.5913, 2.3037),
+        (2.8769, -3.1427, 1.2046),
+        (2.8366, -3.0525, 1.2012),
+    ),
+}
+
+
+def _norm(x: jax.Array) -> jax.Array:
+    return sqrt(jnp.sum(x**2, (-2, -1), keepdims=True))
+
+
+# What a wide matrix is divided by, so that no singular value is above 1.
+_PRECONDITIONINGS: dict[str, Callable[[jax.Array, Any], jax.Array]] = {
+    "frobenius": lambda x, eps: _norm(x) + eps,
+    "spectral": lambda x, eps: jnp.linalg.matrix_norm(x, keepdims=True, ord=2) + eps,
+    "aol": lambda x, eps: sqrt(jnp.maximum(abs(x @ x.mT).sum(-1, keepdims=True), 1e-8)),
+    "schatten": lambda x, eps: sqrt(jnp.maximum(_norm(x @ x.mT), 1e-8)),
+}
+
+
+def _orthogonalize(x: jax.Array, coefficients: Any, steps: int, preconditioning: str, eps: Any) -> jax.Array:
     """Push the singular values of each matrix towards 1 by Newton-Schulz iteration."""
     if x.shape[-2] > x.shape[-1]:
-        return _orthogonalize(x.mT, coefficients, steps, eps).mT
-    a, b, c = coefficients
+        return _orthogonalize(x.mT, coefficients, steps, preconditioning, eps).mT
 
-    def iterate(_: Any, x: jax.Array) -> jax.Array:
+    def iterate(x: jax.Array, own: Any) -> tuple[jax.Array, None]:
+        a, b, c = coefficients if own is None else own
         gram = x @ x.mT
-        return a * x + (b * gram + c * gram @ gram) @ x
+        return a * x + (b * gram + c * gram @ gram) @ x, None
 
-    return jax.lax.fori_loop(0, steps, iterate, x / (sqrt(jnp.sum(x**2, (-2, -1), keepdims=True)) + eps))
+    each = jnp.asarray(coefficients, x.dtype) if isinstance(coefficients[0], tuple) else None
+    x = x / _PRECONDITIONINGS[preconditioning](x, eps)
+    return jax.lax.scan(iterate, x, each, length=steps if each is None else None)[0]
+
+
+def _checked_coefficients(given: Any, steps: int) -> Any:
+    found: Any = _PRESETS.get(given, ()) if isinstance(given, str) else given
+    shape = jnp.asarray(found).shape
+    if shape == (3,):
+        return tuple(number("muon", "ns_coeffs", value) for value in found)
+    if shape[1:] != (3,) or shape[0] > steps:
+        raise ValueError(
+            f"muon needs three ns_coeffs, three for each of at most ns_steps={steps} steps, or one of "
+            f"{list(_PRESETS)}, but got {given!r}."
+        )
+    return tuple(_checked_coefficients(own, steps) for own in found)
 
 
 @shipped(
     init=lambda param, values: {"nu": None} if param.ndim > 1 else {},
     span=lambda ndim: "leaf" if ndim > 1 else "element",
     idle=lambda values: "it is Muon's fallback for vectors (fnopt.adamw has one)",
+    rates=("lr", "adam_learning_rate"),
 )
 def _muon(
     param: jax.Array,
@@ -40,7 +84,7 @@ def _muon(
     *,
     lr: Any,
     count: jax.Array,
-    ns_coeffs: tuple[float, ...],
+    ns_coeffs: Any,
     ns_steps: int,
     beta: Any,
     eps: Any,
@@ -50,29 +94,46 @@ def _muon(
     adam_b2: Any,
     adam_eps_root: Any,
     adam_weight_decay: Any,
+    adaptive: bool = False,
+    preconditioning: str = "frobenius",
+    adam_learning_rate: Any = None,
+    consistent_rms: Any = None,
 ) -> Any:
     if nu is not None:
         own = {"b1": adam_b1, "b2": adam_b2, "eps_root": adam_eps_root, "weight_decay": adam_weight_decay}
+        lr = lr if adam_learning_rate is None else adam_learning_rate
         return adam_formula.function(param, grad, mu, nu, lr=lr, count=count, eps=eps, nesterov=nesterov, **own)
     mu = beta * mu + (1 - beta) * grad
-    step = _orthogonalize(corrected_mean(mu, grad, beta, count, nesterov), ns_coeffs, ns_steps, eps)
-    step = step * math.sqrt(max(1, param.shape[-1] / param.shape[-2]))
+    mean = corrected_mean(mu, grad, beta, count, nesterov)
+    step = _orthogonalize(mean, ns_coeffs, ns_steps, preconditioning, eps)
+    if adaptive:
+        step *= jnp.sum(mean * step, (-2, -1), keepdims=True)
+    inputs, outputs = param.shape[-2:]
+    if consistent_rms is None:
+        step *= math.sqrt(max(1, outputs / inputs))
+    else:
+        step *= math.sqrt(max(inputs, outputs)) * consistent_rms
     return param - lr * decayed(step, param, weight_decay), mu, None
 
 
 def muon(
-    lr: Rate,
-    ns_coeffs: tuple[float, float, float] = (3.4445, -4.7750, 2.0315),
+    lr: Rate | None = None,
+    ns_coeffs: Coefficients | Sequence[Coefficients] | str = _STANDARD,
     ns_steps: int = 5,
     beta: Scalar = 0.95,
     eps: Scalar = 1e-8,
     weight_decay: Rate = 0.0,
+    weight_decay_mask: Any = None,
     *,
     nesterov: bool = True,
+    adaptive: bool = False,
+    preconditioning: Literal["frobenius", "spectral", "aol", "schatten"] = "frobenius",
     adam_b1: Scalar = 0.9,
     adam_b2: Scalar = 0.999,
     adam_eps_root: Scalar = 0.0,
     adam_weight_decay: Scalar = 0.0,
+    adam_learning_rate: Rate | None = None,
+    consistent_rms: Scalar | None = None,
     **options: Unpack[Options],
 ) -> Optimizer:
     """Muon (Jordan et al., 2024) for matrices of shape `[..., inputs, outputs]`, as `optax.contrib.muon`.
@@ -85,21 +146,35 @@ def muon(
     with the `adam_` hyperparameters, as in Optax. Muon couples rows, so give tables another rule. For a weight
     stored as `[outputs, inputs]`, as Equinox's are, only the factor under the root differs.
 
+    `consistent_rms` replaces that factor by `consistent_rms * sqrt(max(inputs, outputs))`, and `adaptive` multiplies
+    the step by its inner product with the mean. `ns_coeffs` may be `"dion"`, or give three numbers for each iteration.
+
     >>> opt, w = muon(1.0), jnp.zeros((2, 2))
     >>> step = opt.update(w, jnp.diag(jnp.array([100.0, 10.0])), opt.init(w))[0]
     >>> bool(0.6 < step[1, 1] / step[0, 0] < 1.6)
     True
     """
-    if len(ns_coeffs) != 3:
-        raise ValueError(f"muon needs three ns_coeffs, but got {ns_coeffs!r}.")
+    if preconditioning not in _PRECONDITIONINGS:
+        raise ValueError(f"muon needs preconditioning to be one of {list(_PRECONDITIONINGS)}, not {preconditioning!r}.")
+    if "muon_weight_dimension_numbers" in options:
+        raise TypeError(
+            "muon takes the last two axes of a leaf as its matrix, and has no muon_weight_dimension_numbers. Give "
+            "the leaves that need other axes to optax.contrib.muon, with by_path."
+        )
+    steps = hyper.count("muon", "ns_steps", ns_steps)
     betas = {"beta": beta, "adam_b1": adam_b1, "adam_b2": adam_b2}
     others = {"eps": eps, "adam_eps_root": adam_eps_root, "adam_weight_decay": adam_weight_decay}
     values = {
-        "ns_coeffs": tuple(number("muon", "ns_coeffs", value) for value in ns_coeffs),
-        "ns_steps": hyper.count("muon", "ns_steps", ns_steps),
+        "ns_coeffs": _checked_coefficients(ns_coeffs, steps),
+        "ns_steps": steps,
+        "preconditioning": preconditioning,
         "weight_decay": hyper.rate("muon", "weight_decay", weight_decay),
-        **hyper.flags("muon", nesterov=nesterov),
+        **hyper.flags("muon", nesterov=nesterov, adaptive=adaptive),
         **{name: number("muon", name, value, low=0, below=1) for name, value in betas.items()},
         **{name: number("muon", name, value, low=0) for name, value in others.items()},
     }
-    return _muon.build("muon", lr, values, **options)
+    if adam_learning_rate is not None:
+        values["adam_learning_rate"] = hyper.rate("muon", "adam_learning_rate", adam_learning_rate)
+    if consistent_rms is not None:
+        values["consistent_rms"] = hyper.positive("muon", "consistent_rms", consistent_rms)
+    return _muon.build("muon", lr, values, weight_decay_mask, **options)

@@ -6,7 +6,7 @@ from typing import Any, Unpack
 import jax
 import jax.numpy as jnp
 
-from fnopt.optim.hyper import Rate, Scalar, flags, is_zero, number, rate
+from fnopt.optim.hyper import Rate, Scalar, flags, is_known, is_zero, number, rate
 from fnopt.optim.optimizer import Optimizer
 from fnopt.optim.stage import Idle
 from fnopt.rules.roots import inverse_sqrt, sqrt
@@ -58,7 +58,7 @@ def _rmsprop(
 
 
 def rmsprop(
-    lr: Rate,
+    lr: Rate | None = None,
     decay: Scalar = 0.9,
     eps: Scalar = 1e-8,
     initial_scale: Scalar = 0.0,
@@ -121,6 +121,7 @@ def adadelta(
     rho: Scalar = 0.9,
     eps: Scalar = 1e-6,
     weight_decay: Rate = 0.0,
+    weight_decay_mask: Any = None,
     **options: Unpack[Options],
 ) -> Optimizer:
     """Adadelta (Zeiler, 2012), as `optax.adadelta`.
@@ -140,4 +141,5 @@ def adadelta(
         "eps": number("adadelta", "eps", eps, low=0),
         "weight_decay": rate("adadelta", "weight_decay", weight_decay),
     }
-    return _adadelta.build("adadelta", lr, values, **options)
+    is_replaced = "learning_rate" in options and is_known(lr) and lr == 1
+    return _adadelta.build("adadelta", None if is_replaced else lr, values, weight_decay_mask, **options)

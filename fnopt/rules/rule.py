@@ -15,23 +15,30 @@ from fnopt.optim import hyper, probe
 from fnopt.optim.optimizer import Optimizer
 from fnopt.optim.stage import Idle, Prepared, Scope, Span, Stage, StepInputs
 from fnopt.params.paths import Arrays, is_trainable
+from fnopt.params.static import Static
 
-_SCHEDULED = ("lr", "weight_decay")
+_TYPED_SLOTS = {"mu_dtype": "mu", "accumulator_dtype": "velocity"}
 
 
 class Options(TypedDict, total=False):
     """The keywords that every rule takes.
 
     Attributes:
+        learning_rate: Optax's name for `lr`.
         name: Its key in the state and in `info`, to tell two alike apart.
         rounding: How results are written to 16-bit parameters and slots. `"stochastic"`, the default,
             keeps updates that are smaller than the spacing of the type; `"nearest"` loses them.
         slot_dtype: `jnp.bfloat16` halves the slots. By default they are at least float32.
+        mu_dtype: As `slot_dtype`, for the first moment alone, in a rule that has one.
+        accumulator_dtype: As `slot_dtype`, for the velocity alone, in a rule that has one.
     """
 
+    learning_rate: hyper.Rate
     name: str
     rounding: Literal["stochastic", "nearest"]
     slot_dtype: Any
+    mu_dtype: Any
+    accumulator_dtype: Any
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -44,6 +51,8 @@ class Formula:
     idle: Callable[[Mapping[str, Any]], Idle | str] | None = None
     linear: bool = False
     trusted: bool = False
+    rates: tuple[str, ...] = ("lr",)
+    """The hyperparameters that `set_lr` changes."""
 
     def __post_init__(self) -> None:
         self.__dict__.update(__doc__=self.function.__doc__, __name__=self.name, __module__=self.function.__module__)
@@ -81,33 +90,40 @@ class Formula:
         **hyperparameters: Any,
     ) -> Optimizer:
         default: Any = self._keywords["lr"].default
-        lr = default if lr is None and default is not inspect.Parameter.empty else lr
-        return self.build(self.name, lr, hyperparameters, name=name, rounding=rounding, slot_dtype=slot_dtype)
+        options = {"name": name, "rounding": rounding, "slot_dtype": slot_dtype}
+        shared = (hyperparameters.keys() - self._keywords.keys()) & Options.__annotations__.keys()
+        options |= {key: hyperparameters.pop(key) for key in shared}
+        if lr is None and "learning_rate" not in options and default is not inspect.Parameter.empty:
+            lr = default
+        return self.build(self.name, lr, hyperparameters, **options)
 
-    def build(self, kind: str, lr: Any, hyperparameters: Mapping[str, Any], **options: Any) -> Optimizer:
-        """The optimizer that the function `kind` returns."""
+    def build(
+        self, kind: str, lr: Any, hyperparameters: Mapping[str, Any], decay_mask: Any = None, /, **options: Any
+    ) -> Optimizer:
+        """The optimizer that the function `kind` returns. Leaves that `decay_mask` leaves out get no `weight_decay`."""
+        if lr is not None and options.get("learning_rate") is not None:
+            raise TypeError(f"{kind} got both lr and learning_rate, which are two names for one rate. Pass one.")
+        lr = options.get("learning_rate") if lr is None else lr
         known = {name: p.default for name, p in self._keywords.items() if name not in ("lr", "count")}
         unknown = (hyperparameters.keys() - known.keys()) | (options.keys() - Options.__annotations__.keys())
+        unknown |= {key for key, slot in _TYPED_SLOTS.items() if key in options and slot not in self._positional}
         if unknown:
             raise TypeError(f"{kind} has no hyperparameter {sorted(unknown)[0]!r}. It has {['lr', *known]}.")
         values = {"lr": hyper.rate(kind, "lr", lr), **known, **hyperparameters}
         if missing := [name for name, value in values.items() if value is inspect.Parameter.empty]:
             raise TypeError(f"{kind} needs a value for {missing[0]!r}.")
-        rounding, slot_dtype = options.get("rounding", "stochastic"), options.get("slot_dtype")
+        rounding = options.get("rounding", "stochastic")
         if rounding not in ("stochastic", "nearest"):
             raise ValueError(f"{kind} needs rounding to be 'stochastic' or 'nearest', but got {rounding!r}.")
-        if slot_dtype is not None and jnp.dtype(slot_dtype).name not in ("bfloat16", "float32", "float64"):
-            raise ValueError(
-                f"{kind} cannot keep slots in {jnp.dtype(slot_dtype).name}. Use jnp.bfloat16 for 16 bits: in "
-                "float16 the square of a gradient below 2e-4 is zero."
-            )
         stage = Rule(
             name=hyper.stage_name(kind, options.get("name")),
             made_by=kind,
             formula=self,
             values=tuple(values.items()),
             write=rounding,
-            slot_dtype=slot_dtype and jnp.dtype(slot_dtype),
+            slot_dtype=_slot_dtype(kind, options.get("slot_dtype")),
+            dtypes=tuple((key, _slot_dtype(kind, options[key])) for key in _TYPED_SLOTS if options.get(key)),
+            decay_mask=None if decay_mask is None else Static(decay_mask),
         )
         return Optimizer(stage)
 
@@ -127,7 +143,7 @@ class Formula:
 
     def step(self, param: jax.Array, grad: jax.Array, slots: Arrays, values: Mapping[str, Any]) -> tuple[Any, Arrays]:
         names = self._positional[2:]
-        own = {name: _typed(values[name], param.dtype) for name in self._keywords}
+        own = {name: _typed(values[name], param.dtype) for name in self._keywords if name in values}
         result = self.function(param, grad, *(slots.get(name) for name in names), **own)
         result = result if isinstance(result, tuple | list) else (result,)
         if len(result) != 1 + len(names):
@@ -141,6 +157,15 @@ class Formula:
                     f"{self.name} changed the shape of its {name} from {before.shape} to {jnp.shape(after)}."
                 )
         return result[0].astype(param.dtype), {name: new[name].astype(slots[name].dtype) for name in slots}
+
+
+def _slot_dtype(kind: str, dtype: Any) -> Any:
+    if dtype is not None and jnp.dtype(dtype).name not in ("bfloat16", "float32", "float64"):
+        raise ValueError(
+            f"{kind} cannot keep slots in {jnp.dtype(dtype).name}. Use jnp.bfloat16 for 16 bits: in "
+            "float16 the square of a gradient below 2e-4 is zero."
+        )
+    return dtype and jnp.dtype(dtype)
 
 
 def _typed(value: Any, dtype: Any) -> Any:
@@ -194,6 +219,9 @@ class Rule(Stage):
     values: tuple[tuple[str, Any], ...]
     write: str
     slot_dtype: Any
+    dtypes: tuple[tuple[str, Any], ...] = ()
+    """The options that give one slot a type of its own."""
+    decay_mask: Static | None = None
     one_count: bool = dataclasses.field(default=False, compare=False)
     """Whether a leaf that is added later is meant to join the count where it stands, as in DyNet."""
     phase: ClassVar = "rule"
@@ -205,6 +233,15 @@ class Rule(Stage):
     @property
     def rounding(self) -> str:
         return self.write
+
+    @property
+    def mask(self) -> Any:
+        return self.decay_mask and self.decay_mask.value
+
+    def masked(self) -> "Rule":
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        fields["values"] = tuple((dict(self.values) | {"weight_decay": 0.0}).items())
+        return _Undecayed(**fields)
 
     @property
     def is_linear(self) -> bool:
@@ -232,6 +269,8 @@ class Rule(Stage):
 
         shown = {key: value for key, value in self.values if not is_off(key, value)}
         shown |= {"rounding": self.write} if self.write != "stochastic" else {}
+        shown |= {key: dtype.name for key, dtype in self.dtypes}
+        shown |= {"mask" if "mask" in keywords else "weight_decay_mask": self.mask} if self.decay_mask else {}
         return shown | ({"slot_dtype": self.slot_dtype.name} if self.slot_dtype else {})
 
     def span(self, ndim: int) -> Span:
@@ -264,7 +303,8 @@ class Rule(Stage):
 
     def _at(self, step: jax.Array, count: jax.Array) -> dict[str, Any]:
         """The hyperparameters of a step. `count` has the float type that they are to have."""
-        values = {k: hyper.at_step(value, step, count.dtype) if k in _SCHEDULED else value for k, value in self.values}
+        scheduled = (*self.formula.rates, "weight_decay")
+        values = {k: hyper.at_step(value, step, count.dtype) if k in scheduled else value for k, value in self.values}
         return values | {"count": count}
 
     def init_shared(self, scope: Scope) -> Arrays:
@@ -280,11 +320,12 @@ class Rule(Stage):
                     f"The slot {name!r} of {self.kind} has shape {slot.shape}, but must start with the rows of "
                     f"{path!r}, which has shape {param.shape}. Declare span='leaf' for a slot that rows share."
                 )
-        return {name: slot.astype(self.slot_dtype or slot.dtype) for name, slot in slots.items()}
+        own = {_TYPED_SLOTS[key]: dtype for key, dtype in self.dtypes}
+        return {name: slot.astype(own.get(name) or self.slot_dtype or slot.dtype) for name, slot in slots.items()}
 
     def prepare(self, shared: Arrays, inputs: StepInputs) -> Prepared:
         count, dtype = shared["count"] + 1, inputs.scope.dtype
-        values = self._at(inputs.step, count.astype(dtype)) | {"lr": self._rate(shared, inputs.step, dtype)}
+        values = self._at(inputs.step, count.astype(dtype)) | self._rates(shared, inputs.step, dtype)
         return Prepared(values, shared | {"count": count})
 
     def apply(self, param: jax.Array, grad: Any, slots: Arrays, context: Any) -> tuple[jax.Array, Any, Arrays]:
@@ -292,11 +333,22 @@ class Rule(Stage):
         return param, None, slots
 
     def info(self, shared: Arrays, step: jax.Array) -> Arrays:
-        return {"lr": self._rate(shared, step, float)}
+        return self._rates(shared, step, float)
 
-    def _rate(self, shared: Arrays, step: jax.Array, dtype: DTypeLike) -> jax.Array:
-        own = jnp.asarray(hyper.at_step(dict(self.values)["lr"], step, dtype), dtype)
+    def _rates(self, shared: Arrays, step: jax.Array, dtype: DTypeLike) -> Arrays:
+        rates = {key: rate for key, rate in self.values if key in self.formula.rates and rate is not None}
+        return {key: self._overridden(rate, shared, step, dtype) for key, rate in rates.items()}
+
+    def _overridden(self, rate: hyper.Rate, shared: Arrays, step: jax.Array, dtype: DTypeLike) -> jax.Array:
+        own = jnp.asarray(hyper.at_step(rate, step, dtype), dtype)
         if own.ndim:
             raise ValueError(f"The schedule of {self.name} must return one number, but returned shape {own.shape}.")
         fixed, scale = shared["lr_fixed"].astype(own.dtype), shared["lr_scale"].astype(own.dtype)
         return scale * jnp.where(fixed < 0, own, fixed)
+
+
+class _Undecayed(Rule):
+    """A rule as the leaves meet it that its mask leaves out."""
+
+    def prepare_leaf(self, path: str, context: Any, scalars: Arrays) -> tuple[Any, Arrays]:
+        return context | {"weight_decay": 0.0}, scalars

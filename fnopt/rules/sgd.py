@@ -57,7 +57,7 @@ def _sgd(
 
 
 def sgd(
-    lr: Rate,
+    lr: Rate | None = None,
     momentum: Scalar | None = None,
     nesterov: bool = False,
     *,
@@ -94,7 +94,9 @@ def _exponentiated_gradient(param: jax.Array, grad: jax.Array, velocity: Any, *,
     return jax.nn.softmax(logits - step, axis=axes), velocity
 
 
-def exponentiated_gradient(lr: Rate, momentum: Scalar | None = None, **options: Unpack[Options]) -> Optimizer:
+def exponentiated_gradient(
+    lr: Rate | None = None, momentum: Scalar | None = None, **options: Unpack[Options]
+) -> Optimizer:
     """Exponentiated gradient (Kivinen and Warmuth, 1997): a vector, or each row, stays on the simplex.
 
         velocity = momentum * velocity + lr * grad

@@ -22,7 +22,7 @@ from fnopt.sparse.interpreter import Interpreter, indexed_lengths
 from fnopt.sparse.notes import Noted, parts_of
 from fnopt.sparse.pooling import stored_table
 from fnopt.sparse.rewrite import Role, Use, lookups_first
-from fnopt.sparse.rows import Rows
+from fnopt.sparse.rows import Rows, terms_of, with_terms
 from fnopt.sparse.stacked import stacked
 
 Lagging = Mapping[str, Callable[[], Noted]]
@@ -74,6 +74,8 @@ class Derivative:
 
     With `any_form`, every table that can get `Rows` does. That is for gradients that only an optimizer sees.
     Otherwise a gradient that has always been an array stays one, unless `sparse` names it.
+
+    With a `scale`, the backward pass runs on that multiple of the loss, and the gradients are divided by it.
     """
 
     loss: Callable[..., Any]
@@ -81,6 +83,7 @@ class Derivative:
     sparse: Pattern | None = None
     dense: Pattern | None = None
     any_form: bool = False
+    scale: jax.Array | None = None
     warned: set[str] = dataclasses.field(default_factory=set, compare=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -100,18 +103,26 @@ class Derivative:
                 return self._checked(self.loss(paths.unflatten(inner_structure, inner | opened), *args, **kwargs))
 
             function, inputs, usage = (loss, wanted, None) if roles is None else _rewritten(loss, wanted, roles)
-            output, grads = jax.value_and_grad(function, has_aux=self.has_aux)(inputs)
+            output, grads = self._differentiate(function, inputs)
             joined = paths.flatten(close_packed(paths.unflatten(inner_structure, dict.fromkeys(inner) | grads)))[0]
             return output, {path: joined[path] for path in arrays}, usage or Usage(hides_lookups=True)
 
         return run
 
+    def _differentiate(self, function: Callable[[Arrays], Any], inputs: Arrays) -> tuple[Any, Arrays]:
+        if (scale := self.scale) is None:
+            return jax.value_and_grad(function, has_aux=self.has_aux)(inputs)
+
+        def scaled(inputs: Arrays) -> tuple[jax.Array, Any]:
+            output = function(inputs)
+            loss = jnp.asarray(output[0] if self.has_aux else output)
+            return loss.astype(paths.wide_dtype(loss.dtype)) * scale if paths.is_trainable(loss) else loss, output
+
+        return jax.grad(scaled, has_aux=True)(inputs)[::-1]
+
     def _checked(self, result: Any) -> Any:
-        if self.has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
-            raise TypeError("With has_aux=True the loss must return a pair `(loss, aux)`.")
-        if not self.has_aux and isinstance(result, tuple | list):
-            raise TypeError(f"The loss returned {len(result)} values. For `(loss, aux)`, pass has_aux=True.")
-        return (result[0], hide(result[1])) if self.has_aux else result
+        value, *aux = unpacked(result, self.has_aux)
+        return (value, hide(aux[0])) if aux else value
 
     def _named(self, params: PyTree) -> tuple[Collection[str], Collection[str]]:
         """The paths that `sparse` matches, and those that `dense` does."""
@@ -193,10 +204,39 @@ class Derivative:
         def finish() -> tuple[Any, Any]:
             output, noted = run()
             grads = {path: gradient(path, item) for path, item in noted.items()}
+            if self.scale is not None:
+                grads = {path: _unscaled(grad, self.scale) for path, grad in grads.items()}
             return output, then(paths.unflatten(structure, dict.fromkeys(leaves) | grads))
 
         output, result = fenced(finish, needed=lambda: bool(sparse)) if has_tables else finish()
         return reveal(output), result
+
+
+def unpacked(result: Any, has_aux: bool) -> tuple[Any, ...]:
+    """What a loss returned, as `(loss, aux)` or `(loss,)`."""
+    if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+        raise TypeError("With has_aux=True the loss must return a pair `(loss, aux)`.")
+    if not has_aux and isinstance(result, tuple | list):
+        raise TypeError(f"The loss returned {len(result)} values. For `(loss, aux)`, pass has_aux=True.")
+    return tuple(result) if has_aux else (result,)
+
+
+def _unscaled(grad: jax.Array | Rows, scale: jax.Array) -> jax.Array | Rows:
+    """In at least float32, since the true gradient may be too small for the type that it was computed in."""
+
+    def divided(values: jax.Array) -> jax.Array:
+        dtype = paths.wide_dtype(values.dtype)
+        return values.astype(dtype) * (1 / scale.astype(dtype))
+
+    if not isinstance(grad, Rows):
+        return divided(grad)
+    terms = (
+        term._replace(values=divided(term.values))
+        if term.weights is None
+        else term._replace(weights=divided(term.weights))
+        for term in terms_of(grad)
+    )
+    return with_terms(grad.with_values(divided(grad.values)), terms)
 
 
 def _trace(program: Program, arrays: Arrays, roles: Mapping[str, Role]) -> tuple[Any, Any]:

@@ -3,7 +3,9 @@
 import functools
 import math
 import operator
+import sys
 from collections.abc import Iterable
+from types import FrameType
 from typing import Any, NoReturn
 
 import jax
@@ -33,7 +35,7 @@ _OPAQUE = define_prng_impl(
     random_bits=_not_random,
     fold_in=_not_random,
     name="fnopt_row_id",
-    tag="row ids: use fnopt.add, fnopt.scale or fnopt.to_dense",
+    tag="row ids: use fnopt.add, fnopt.scale, fnopt.global_norm or fnopt.to_dense",
 )
 
 
@@ -46,6 +48,22 @@ def _no_operator(*args: Any) -> NoReturn:
         "Rows has no arithmetic operators, and is not an array. Use fnopt.add and fnopt.scale, apply it with "
         "`opt.update`, or make it an array as large as the table with fnopt.to_dense."
     )
+
+
+# On concrete ids these fail inside JAX, with a message that lacks the tag.
+_OPTAX_FUNCTIONS = frozenset({"global_norm", "tree_norm", "tree_cast", "tree_cast_like"})
+
+
+def _refuse_optax(frame: FrameType | None) -> None:
+    """Raise if one of Optax's functions had JAX flatten `Rows`. Nothing later in its call runs any code of ours."""
+    while frame and (module := frame.f_globals.get("__name__", "")).startswith(("jax.", "optax.")):
+        if module.startswith("optax.") and frame.f_code.co_name in _OPTAX_FUNCTIONS:
+            raise TypeError(
+                f"Optax's {frame.f_code.co_name} cannot work on Rows, whose ids may repeat and are not numbers. Use "
+                "fnopt.global_norm, fnopt.scale (which also casts), fnopt.add or fnopt.clip_by_global_norm, or make "
+                "the gradient an array with fnopt.to_dense."
+            )
+        frame = frame.f_back
 
 
 def as_ids(ids: Any, owner: str) -> jax.Array:
@@ -155,6 +173,7 @@ class Rows(SparseArray):
         return _unpickle, (self.ids, self.values, self.leading_shape)
 
     def tree_flatten_with_keys(self) -> tuple[Iterable[Any], tuple[int, ...]]:
+        _refuse_optax(sys._getframe().f_back)
         return ((GetAttrKey("ids"), self._ids), (GetAttrKey("values"), self.values)), self._leading
 
     @classmethod

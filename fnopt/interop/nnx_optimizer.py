@@ -1,0 +1,151 @@
+"""An optimizer for Flax NNX whose tables stay sparse."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from fnopt.optim.combinators import node_of
+from fnopt.optim.optimizer import Optimizer
+from fnopt.optim.state import State
+from fnopt.params.paths import Pattern, PyTree
+from fnopt.sparse.derive import Derivative, unpacked
+from fnopt.sparse.grad import gradient_only
+
+
+class NNXOptimizer(nnx.Pytree):
+    """Used like `nnx.Optimizer`, with an fnopt optimizer.
+
+    Take gradients with its `grad` or `value_and_grad`, not with `nnx.grad`, and donate the model and the optimizer
+    to your `nnx.jit` step, so that tables are updated in place.
+
+    Args:
+        model: The module to train.
+        opt: An fnopt optimizer. Its patterns match paths such as `"encoder/embed/embedding"`.
+        wrt: A filter for the variables to train.
+
+    Attributes:
+        step: How often `update` has been called.
+
+    >>> import fnopt
+    >>> model = nnx.Embed(3, 1, embedding_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+    >>> optimizer = NNXOptimizer(model, fnopt.sgd(0.5))
+    >>> optimizer.update(model, optimizer.grad(lambda model: model(jnp.array([1])).sum())(model))
+    >>> model.embedding[:, 0].tolist()
+    [1.0, 0.5, 1.0]
+    """
+
+    def __init__(self, model: Any, opt: Any, wrt: nnx.filterlib.Filter = nnx.Param) -> None:
+        self.opt = nnx.static(opt if isinstance(opt, Optimizer) else Optimizer(node_of(opt, "NNXOptimizer")))
+        self.wrt = nnx.static(wrt)
+        state = self.opt.init(self._params(model))
+        self.step = nnx.OptState(state.step.astype(jnp.uint32))
+        self.opt_state = nnx.data(jax.tree.map(nnx.OptState, state))
+
+    @property
+    def state(self) -> State:
+        """The optimizer's state as plain arrays, for the methods of `opt`."""
+        return jax.tree.map(lambda variable: variable.get_value(), self.opt_state, is_leaf=_is_variable)
+
+    def value_and_grad(
+        self,
+        f: Callable[..., Any],
+        has_aux: bool = False,
+        sparse: Pattern | None = None,
+        dense: Pattern | None = None,
+    ) -> Callable[..., tuple[Any, PyTree]]:
+        """As `nnx.value_and_grad` of `f(model, *args)`, but a table's gradient is `Rows`, and is read up to date.
+
+        What `f` changes in the model or in its other arguments, such as batch statistics and random streams, stays
+        changed. `sparse` and `dense` are those of `train_step`.
+        """
+        derivative = Derivative(f, has_aux, sparse, dense, any_form=True)
+        is_trained = nnx.filterlib.to_predicate(self.wrt)
+
+        def wrapped(model: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
+            self._params(model)
+            leaves, structure = jax.tree.flatten((model, args, kwargs), is_leaf=lambda x: x is model or _is_stateful(x))
+            nodes = {i: leaf for i, leaf in enumerate(leaves) if i == 0 or _is_stateful(leaf)}
+            graph, trained, rest = nnx.split(nodes, lambda path, x: path[0] == 0 and is_trained(path[1:], x), ...)
+
+            def loss(params: PyTree, rest: PyTree) -> Any:
+                own = nnx.merge(graph, nnx.State({0: params}), rest, copy=True)
+                before = {path: jax.tree.leaves(x) for path, x in nnx.to_flat_state(nnx.state(own))}
+                model, args, kwargs = structure.unflatten(own.get(i, leaf) for i, leaf in enumerate(leaves))
+                output = unpacked(f(model, *args, **kwargs), has_aux)
+                return output[0], (output[1:], _changed(own, before))
+
+            both = self.opt._value_and_grad(dataclasses.replace(derivative, loss=loss, has_aux=True))
+            (value, (aux, changed)), grads = both(trained[0], self.state, rest)
+            nnx.update(nodes, changed)
+            return (value, *aux) if has_aux else value, grads
+
+        return wrapped
+
+    def grad(
+        self,
+        f: Callable[..., Any],
+        has_aux: bool = False,
+        sparse: Pattern | None = None,
+        dense: Pattern | None = None,
+    ) -> Callable[..., Any]:
+        """As `nnx.grad`. See `value_and_grad`."""
+        return gradient_only(self.value_and_grad(f, has_aux, sparse, dense), has_aux)
+
+    def update(self, model: Any, grads: PyTree, /, **extra: Any) -> None:
+        """Take one step, changing the model and this optimizer. Keywords go to Optax members."""
+        self._write(model, *self.opt.update(self._params(model), grads, self.state, **extra))
+        self.step[...] += 1
+
+    def settle(self, model: Any, *, donate: bool = False) -> None:
+        """Apply all pending idle steps to the model. Under `exact`, call it before you evaluate or export that."""
+        self._write(model, *self.opt.settle(self._params(model), self.state, donate=donate))
+
+    def settled(self, model: Any) -> Any:
+        """A copy of the model that is up to date, and stays valid when the model is donated."""
+        copy, params = nnx.clone(model), self.opt.settled(self._params(model), self.state)
+        nnx.update(copy, jax.tree.map(jnp.copy, nnx.state(model, nnx.Not(self.wrt))), params)
+        return copy
+
+    def info(self) -> dict[str, jax.Array]:
+        """As `Optimizer.info`."""
+        return self.opt.info(self.state)
+
+    def set_lr(self, lr: Any = None, scale: Any = 1.0, stage: str | None = None) -> None:
+        """As `Optimizer.set_lr`."""
+        self._store(self.opt.set_lr(self.state, lr, scale, stage))
+
+    def _params(self, model: Any) -> PyTree:
+        if isinstance(model, nnx.State) or not (params := nnx.state(model, self.wrt)):
+            raise TypeError(
+                f"NNXOptimizer needs a model with variables that match wrt={self.wrt!r} as the first argument, but got "
+                f"{type(model).__name__}. Pass the module itself, as in `optimizer.update(model, grads)`."
+            )
+        return params
+
+    def _write(self, model: Any, params: PyTree, state: State) -> None:
+        nnx.update(model, params)
+        self._store(state)
+
+    def _store(self, state: State) -> None:
+        jax.tree.map(lambda variable, array: variable.set_value(array), self.opt_state, state, is_leaf=_is_variable)
+
+
+def _is_variable(node: Any) -> bool:
+    return isinstance(node, nnx.Variable)
+
+
+def _is_stateful(node: Any) -> bool:
+    return isinstance(node, nnx.Pytree | nnx.Variable)
+
+
+def _changed(nodes: Any, before: dict[Any, list[Any]]) -> PyTree:
+    """Only the variables that were written to, since a frozen table would be copied if the loss returned it."""
+
+    def is_changed(path: Any, variable: Any) -> bool:
+        return path not in before or list(map(id, jax.tree.leaves(variable))) != list(map(id, before[path]))
+
+    return nnx.from_flat_state([(path, x) for path, x in nnx.to_flat_state(nnx.state(nodes)) if is_changed(path, x)])
