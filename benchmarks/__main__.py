@@ -40,6 +40,7 @@ other benchmarks, each its own command:
   python -m benchmarks.billion   what a device holds and exchanges for a billion rows, from the compiled step
   python -m benchmarks.files     checkpoints and text formats
   python -m benchmarks.floors    where a step's time goes, beside the memory's limit, and the gain from threads
+  python -m benchmarks.loop      sampled_softmax, loss_scale and accumulate
   python -m benchmarks.lstm      ops.lstm against Flax
   python -m benchmarks.packed    packed buffers
   python -m benchmarks.spellings each way to write a lookup, against the same model written lookup-first

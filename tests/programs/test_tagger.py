@@ -52,13 +52,12 @@ class Tagger(eqx.Module):
         return jax.vmap(self.out)(self.dropout(hidden, key=key))
 
 
-def make_optimizer(vocabulary):
-    rules = {"embed/weight": fnopt.adamw(0.05, weight_decay=0.1), "*": fnopt.adam(0.01)}
-    opt = fnopt.chain(fnopt.clip_by_global_norm(1.0), fnopt.by_path(rules))
-    return fnopt.freeze(opt, "embed/weight", rows=np.isin(np.arange(vocabulary), [PAD, *PRETRAINED]))
+RULES = {"embed/weight": fnopt.adamw(learning_rate=0.05, weight_decay=0.1), "*": fnopt.adam(learning_rate=0.01)}
+OPT = fnopt.chain(fnopt.clip_by_global_norm(1.0), fnopt.by_path(RULES))
+OPT = fnopt.freeze(OPT, "embed/weight", rows=slice(1 + len(PRETRAINED)))
 
 
-def train(model, opt, state, batches):
+def train(model, state, batches):
     traces = []
 
     def loss_fn(model, words, tags, key):
@@ -66,16 +65,13 @@ def train(model, opt, state, batches):
         logits = jax.vmap(model)(words, jax.random.split(key, len(words)))
         return optax.softmax_cross_entropy_with_integer_labels(logits, tags).mean(where=words != PAD)
 
-    step = fnopt.train_step(loss_fn, opt, sparse="embed/weight")
+    step = fnopt.train_step(loss_fn, OPT, sparse="embed/weight")
     losses = []
     for words, tags in batches:
         model, state, loss = step(model, state, words, tags, jax.random.key(int(state.step)))
         losses.append(float(loss))
-    # The next step would use these arrays up, so the record holds copies.
-    record = SimpleNamespace(
-        losses=losses, traces=len(traces), table=np.array(model.embed.weight), state=jax.tree.map(np.array, state)
-    )
-    return model, state, record
+    table, kept = np.asarray(OPT.settled(model, state).embed.weight), jax.tree.map(np.array, state)
+    return model, state, SimpleNamespace(losses=losses, traces=len(traces), table=table, state=kept)
 
 
 @pytest.fixture(scope="module")
@@ -83,21 +79,19 @@ def program():
     rng = np.random.default_rng(0)
     vectors = initial_vectors(rng)
     model = Tagger(vectors, jax.random.key(0))
-    opt = make_optimizer(FIRST_VOCABULARY)
     corpus = [sentences(rng, 1, FIRST_VOCABULARY) for _ in range(STEPS)]
-    model, state, first = train(model, opt, opt.init(model), corpus)
+    model, state, first = train(model, OPT.init(model), corpus)
 
     new_rows = jnp.zeros((SECOND_VOCABULARY - FIRST_VOCABULARY, WIDTH))
     embed = eqx.nn.Embedding(weight=jnp.concatenate([model.embed.weight, new_rows]))
     model = eqx.tree_at(lambda model: model.embed, model, embed)
-    opt = make_optimizer(SECOND_VOCABULARY)
-    state = opt.init(model, keep=state)
+    state = OPT.init(model, keep=state)
     carried = jax.tree.map(np.array, state)
 
     # The second corpus has the new words and half of the learned ones.
     corpus = [sentences(rng, 150, SECOND_VOCABULARY) for _ in range(STEPS)]
-    model, state, second = train(model, opt, state, corpus)
-    opt.check(state)
+    model, state, second = train(model, state, corpus)
+    OPT.check(state)
     return SimpleNamespace(model=model, vectors=vectors, first=first, carried=carried, second=second)
 
 

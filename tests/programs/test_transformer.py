@@ -57,8 +57,7 @@ def next_token_loss(params, tokens):
     inputs, targets = tokens[:, :-1], tokens[:, 1:]
     x = params["embedding"][inputs] + fnopt.lookup(params["bigrams"], bigram_ids(inputs)) + params["positions"]
     x = normalize(transformer_block(params.sub("block"), x)) * params["gain"]
-    logits = (x @ params["embedding"].T).astype(jnp.float32)
-    return optax.softmax_cross_entropy_with_integer_labels(logits, targets)[:, 1:].mean()
+    return fnopt.sampled_softmax(params["embedding"], x, targets, jnp.arange(VOCABULARY))[:, 1:].mean()
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +75,7 @@ def program():
         traces.append(None)
         return next_token_loss(params, tokens)
 
-    step = fnopt.train_step(loss_fn, opt, microbatches=MICROBATCHES, sparse="bigrams")
+    step = fnopt.train_step(loss_fn, opt, microbatches=MICROBATCHES, sparse=["embedding", "bigrams"])
     rng = np.random.default_rng(1)
     batches = [text(rng) for _ in range(STEPS)]
     params = build()
@@ -105,15 +104,9 @@ def test_it_learns_the_language(program):
     assert program.history[-1]["skip_nonfinite/skips"] == 0
 
 
-def test_the_tied_embedding_is_dense_and_the_bigrams_are_rows(program):
-    found = fnopt.explain(next_token_loss, program.params, program.batches[0])
-    assert [path for path in program.params if found[path].kind == "rows"] == ["bigrams"]
-    assert 'x @ params["embedding"].T' in found["embedding"].detail
-
-
 def test_only_the_bigrams_in_the_text_move(program):
     seen = [set(np.asarray(bigram_ids(tokens[:, :-1])).flat) - {-1} for tokens in program.batches]
-    assert [int(info["rows_updated"]) for info in program.history] == [len(ids) for ids in seen]
+    assert [int(info["rows_updated"]) for info in program.history] == [VOCABULARY + len(ids) for ids in seen]
     moved = np.asarray(program.params["bigrams"]).view(np.uint16).any(axis=1)
     assert set(np.flatnonzero(moved)) == set().union(*seen)
 

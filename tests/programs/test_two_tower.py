@@ -45,50 +45,42 @@ class TwoTower(nnx.Module):
         return self.user(users) @ self.item(items).T / WIDTH**0.5
 
 
-def make_optimizer():
-    rate = optax.cosine_decay_schedule(0.03, STEPS, alpha=0.1)
-    rules = {"*embedding": fnopt.exact(fnopt.adamw(rate, weight_decay=0.1)), "*": fnopt.adam(rate)}
-    return fnopt.chain(fnopt.clip_by_global_norm(1.0), fnopt.by_path(rules))
+RATE = optax.cosine_decay_schedule(0.03, STEPS, alpha=0.1)
+RULES = {"*embedding": fnopt.exact(fnopt.adamw(RATE, weight_decay=0.1)), "*": fnopt.adam(RATE)}
+OPT = fnopt.chain(fnopt.clip_by_global_norm(1.0), fnopt.by_path(RULES))
 
 
 def start(seed):
-    graphdef, params, rest = nnx.split(TwoTower(nnx.Rngs(seed)), nnx.Param, ...)
-    return graphdef, {"params": params, "rest": rest, "state": make_optimizer().init(params), "next_batch": 0}
-
-
-def train(step, run, until):
-    params, rest, state = run["params"], run["rest"], run["state"]
-    losses = []
-    for number in range(run["next_batch"], until):
-        params, state, (loss, rest) = step(params, state, rest, *clicks(number))
-        losses.append(float(loss))
-    return {"params": params, "rest": rest, "state": state, "next_batch": until}, losses
+    model = TwoTower(nnx.Rngs(seed))
+    return {"model": model, "optimizer": fnopt.interop.NNXOptimizer(model, OPT)}
 
 
 @pytest.fixture(scope="module")
 def program(tmp_path_factory):
-    graphdef, run = start(seed=0)
     traces = []
 
-    def loss_fn(params, rest, users, items):
+    def loss_fn(model, users, items):
         traces.append(None)
-        model = nnx.merge(graphdef, params, rest, copy=True)
-        loss = optax.softmax_cross_entropy_with_integer_labels(model(users, items), jnp.arange(BATCH))
-        return loss.mean(), nnx.split(model, nnx.Param, ...)[2]
+        return optax.softmax_cross_entropy_with_integer_labels(model(users, items), jnp.arange(BATCH)).mean()
 
-    opt = make_optimizer()
-    step = fnopt.train_step(loss_fn, opt, has_aux=True, sparse="*embedding")
-    initial_users = np.array(run["params"]["user"]["embed"]["embedding"][...])
-    unbroken, losses = train(step, run, STEPS)
+    @nnx.jit(donate_argnums=(0, 1))
+    def step(model, optimizer, users, items):
+        loss, grads = optimizer.value_and_grad(loss_fn, sparse="*embedding")(model, users, items)
+        optimizer.update(model, grads)
+        return loss
 
+    def train(until, model, optimizer):
+        return [float(step(model, optimizer, *clicks(number))) for number in range(optimizer.step[...], until)]
+
+    unbroken, stopped, resumed = start(seed=0), start(seed=0), start(seed=1)
+    initial_users = np.array(unbroken["model"].user.embed.embedding[...])
+    losses, before = train(STEPS, **unbroken), train(STOP, **stopped)
     path = tmp_path_factory.mktemp("two_tower") / "run.safetensors"
-    stopped, before = train(step, start(seed=0)[1], STOP)
-    fnopt.save(path, stopped)
-    # Only shapes, and another seed: every value has to come from the file.
-    like = jax.eval_shape(lambda: start(seed=1)[1]) | {"next_batch": 0}
-    resumed, after = train(step, fnopt.load(path, like=like), STEPS)
+    fnopt.save(path, nnx.state(stopped))
+    nnx.update(resumed, fnopt.load(path, like=nnx.state(resumed)))
+    after = train(STEPS, **resumed)
 
-    model = nnx.merge(graphdef, opt.settle(resumed["params"], resumed["state"])[0], resumed["rest"], copy=True)
+    model = resumed["optimizer"].settled(resumed["model"])
     model.eval()
     return SimpleNamespace(
         model=model,
@@ -97,7 +89,7 @@ def program(tmp_path_factory):
         resumed=resumed,
         losses=losses,
         resumed_losses=before + after,
-        info=opt.info(resumed["state"]),
+        info=resumed["optimizer"].info(),
         traces=len(traces),
     )
 
@@ -118,7 +110,7 @@ def test_it_recommends_the_users_own_genre(program):
 
 def test_the_resumed_run_equals_the_unbroken_one(program):
     assert program.resumed_losses == program.losses
-    assert bits(program.resumed) == bits(program.unbroken)
+    assert bits(nnx.state(program.resumed)) == bits(nnx.state(program.unbroken))
 
 
 def test_one_trace_serves_both_runs(program):
@@ -143,5 +135,5 @@ def test_batch_statistics_and_dropout_advance_without_being_trained(program):
     assert tower.dropout.rngs.count[...] == STEPS
     seen = np.asarray(tower.embed.embedding[...])[USERS]
     np.testing.assert_allclose(tower.norm.var[...], seen.var(axis=0), rtol=0.2)
-    with_slots = {path for stage in program.resumed["state"].slots.values() for path in stage}
+    with_slots = {path for stage in program.resumed["optimizer"].state.slots.values() for path in stage}
     assert {path for path in with_slots if path.startswith("user/norm")} == {"user/norm/scale", "user/norm/bias"}
