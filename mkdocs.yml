@@ -60,6 +60,7 @@ nav:
       - choosing.md
       - exact.md
       - vocabulary.md
+      - training.md
       - flax.md
       - backends.md
       - sharding.md
