@@ -81,7 +81,7 @@ class Accumulator(Stage):
         ids = jnp.where(admitted & in_range(grad.ids, grad.num_rows), grad.ids, -1)
         values = jnp.where(admitted, real_values(grad).astype(dtype) / self.every, 0)
         ids, values = replicate(ids), replicate(values)
-        if "ids" in slots:  # What a shorter batch leaves of its place still holds filler.
+        if "ids" in slots:  # What a shorter batch leaves of its place still holds padding.
             new = {"ids": ids, "values": values}
             return {key: jax.lax.dynamic_update_index_in_dim(slots[key], new[key], shared["calls"], 0) for key in new}
         total, named = (_by_row(slots[key], grad.leading_shape) for key in ("sum", "named"))
@@ -90,7 +90,7 @@ class Accumulator(Stage):
 
     def release(self, slots: Arrays, shape: tuple[int, ...], grad: Gradient | None) -> tuple[Gradient, Arrays]:
         """The mean, in the form of this call's gradient, and the emptied slots."""
-        if "ids" in slots:  # The values of filler are ignored, and XLA would copy them at every call to clear them.
+        if "ids" in slots:  # The values of padding are ignored, and XLA would copy them at every call to clear them.
             return Rows(slots["ids"], slots["values"], shape[0]), slots | {"ids": jnp.full_like(slots["ids"], -1)}
         total = slots["sum"]
         if shape and (grad is None or isinstance(grad, Rows)):
