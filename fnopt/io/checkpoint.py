@@ -23,6 +23,7 @@ LARGE = 1 << 20  # An array of this many bytes is worth mapping rather than copy
 
 _MAX_HEADER = 100_000_000  # The limit of the safetensors library.
 _METADATA, _PREFIX, _PADDING, _SPILLED = "__metadata__", "fnopt.", "__padding__/", "__text__/"
+_METADATA_ORDER = ("dtypes", "keys", "numbers", "strings", "static", "tables", "words", "padding")
 _DTYPES = {
     "BOOL": "bool",
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
@@ -166,8 +167,8 @@ def _metadata(contents: Contents, stored: dict[str, AnyArray], texts: dict[str, 
         "tables": contents.tables,
         "padding": [path for path in stored if path.startswith(_PADDING)],
     }
-    reserved = {_PREFIX + name: _json(value) for name, value in fields.items() if value}
-    reserved |= {_PREFIX + name: text for name, text in texts.items()}
+    texts = texts | {name: _json(value) for name, value in fields.items() if value}
+    reserved = {_PREFIX + name: texts[name] for name in _METADATA_ORDER if name in texts}
     # A converted file keeps its version, since version 2 promises that no string was left out.
     return {_PREFIX + "version": str(contents.version or VERSION), **reserved, **contents.metadata}
 
