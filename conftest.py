@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import sys
 
 import jax
 import pytest
@@ -19,6 +20,9 @@ def skip_without_flax(report):
     """The newest JAX may have no Flax that works with it. What needs Flax is then skipped, and the rest runs."""
     if report.failed and "No module named 'flax'" in report.longreprtext and not importlib.util.find_spec("flax"):
         report.outcome, report.longrepr = "skipped", (report.fspath, 0, "Skipped: could not import 'flax'")
+        for name, module in list(sys.modules.items()):  # pytest leaves a module that failed to import half made.
+            if report.when == "collect" and str(getattr(module, "__file__", "")).endswith(report.fspath):
+                del sys.modules[name]
     return report
 
 

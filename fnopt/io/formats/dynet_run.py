@@ -191,6 +191,7 @@ def _resumed(opt: Optimizer, state: State, settings: Settings, saved: Contents, 
 def _trainer_settings(rule: Stage) -> Settings:
     """The DyNet trainer that takes the same steps as a rule."""
     arguments = {key: value for key, value in rule.arguments().items() if key not in ("lr", *_ONLY_AT_THE_START)}
+    arguments = {key: x for key, x in arguments.items() if not (key.startswith("bias_correction_") and x)}
     for name, known in _RULES.items():
         if known.kind == rule.kind and arguments.keys() - known.hyperparameters.values() == set(known.flags):
             values = {theirs: float(arguments.get(ours, 0)) for theirs, ours in known.hyperparameters.items()}
