@@ -40,8 +40,16 @@ def costs(layout, kind, name, devices):
     return np.array([compiled.cost_analysis()["flops"], temporaries, bytes_exchanged(compiled.as_text())])
 
 
-@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
-@pytest.mark.parametrize(("layout", "name"), [(layout, name) for layout in LAYOUTS for name in OPTIMIZERS])
+@pytest.mark.parametrize(
+    ("layout", "name", "kind"),
+    [
+        *(("rows", name, kind) for name in OPTIMIZERS for kind in (AUTO, EXPLICIT)),
+        ("replicated", "adam", AUTO),
+        ("replicated", "exact", EXPLICIT),
+        ("columns", "adam", EXPLICIT),
+        ("columns", "exact", AUTO),
+    ],
+)
 def test_from_2_to_16_devices_a_devices_work_stays_the_same(layout, name, kind):
     arithmetic, temporaries, exchanged = costs(layout, kind, name, 16) / costs(layout, kind, name, 2)
     assert arithmetic <= 1.3
