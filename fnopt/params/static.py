@@ -22,11 +22,16 @@ _NEEDS_A_VALUE = (TypeError, ValueError, LookupError, AttributeError, AssertionE
 _OBJECTS = "fnopt objects"  # A keyword that no caller has.
 _array_types: set[type] = set()  # Checking a type once is quicker than checking every leaf.
 _plain_types: set[type] = set()
-_unsearched = contextvars.ContextVar[object]("unsearched", default=None)  # The `Jitted` that skipped its search.
+# The `Jitted` that skipped its search, and the arguments as its caller gave them.
+_unsearched = contextvars.ContextVar[tuple[object, tuple, dict]]("unsearched", default=(None, (), {}))
 
 
-class _NotCompiledError(Exception):
-    """Arguments that were not searched for static leaves are unlike any before."""
+class _MustSearchError(Exception):
+    """Arguments that were not searched have static leaves.
+
+    `jit` dispatches a signature through Python for ever once its trace has raised, so only raise this for one that
+    will not come again.
+    """
 
 
 def holds_only_arrays(kind: type) -> None:
@@ -134,8 +139,15 @@ class Jitted:
         self._warned: set[str] = set()
 
         def traceable(*args: Any, **kwargs: Any) -> Any:
-            if _unsearched.get() is self:
-                raise _NotCompiledError
+            caller, *given = _unsearched.get()
+            if caller is not self:
+                return call(*args, **kwargs)
+            if not self._search(_Search(frozenset()), *given)[1]:
+                with contextlib.suppress(*_NEEDS_A_VALUE):
+                    return call(*args, **kwargs)
+            raise _MustSearchError
+
+        def call(*args: Any, **kwargs: Any) -> Any:
             self._must_search |= _has_python_values(args[:models]) or _has_python_values((args, kwargs), False)
             self._is_traced = True
             beside = reveal(kwargs.pop(_OBJECTS, ()))
@@ -156,11 +168,11 @@ class Jitted:
         leaves, structure = jax.tree.flatten((args[self._models :], kwargs))
         if self._is_traced and not self._must_search and not any(map(casting.would_wrap, leaves)):
             # While all calls hold only arrays, skip the search: it is a twentieth of a step on many small leaves.
-            token = _unsearched.set(self)
+            token = _unsearched.set((self, args, kwargs))
             try:
                 result = self._jit(*args, **kwargs)
                 return reveal(result) if self._returns_statics else result
-            except (_NotCompiledError, TypeError, OverflowError):  # These come before anything has run.
+            except (_MustSearchError, TypeError, OverflowError):  # These come before anything has run.
                 pass
             finally:
                 _unsearched.reset(token)
@@ -170,14 +182,20 @@ class Jitted:
     def trace(self, *args: Any, **kwargs: Any) -> jax.stages.Traced:
         return self._run(self._jit.trace, jax.tree.structure((args[self._models :], kwargs)), args, kwargs)[0]
 
+    def _search(self, search: "_Search", args: Any, kwargs: Any) -> tuple[tuple[list, tuple, dict], bool]:
+        """The models, the other arguments and the keywords with their static leaves hidden, and whether any were."""
+        models = [x if type(x) in _plain_types else _replace(x, search.in_model) for x in args[: self._models]]
+        batch = args[self._models :], kwargs
+        hidden = _replace(batch, search.in_batch)
+        return (models, *hidden), hidden is not batch or any(new is not old for new, old in zip(models, args))
+
     def _run(self, method: Callable[..., Any], key: Hashable, args: Any, kwargs: Any) -> tuple[Any, list[Any]]:
         """What `method` returns, and the objects that were passed beside the arguments."""
         traced: list[int] = []
 
         def call(method: Callable[..., Any], static: frozenset[int]) -> tuple[Any, list[Any]]:
             search = _Search(static)
-            models = [x if type(x) in _plain_types else _replace(x, search.in_model) for x in args[: self._models]]
-            rest, named = _replace((args[self._models :], kwargs), search.in_batch)
+            (models, rest, named), _ = self._search(search, args, kwargs)
             traced[:] = search.traced
             named = {**named, _OBJECTS: search.hidden} if search.beside else named
             if any(map(casting.would_wrap, jax.tree.leaves((rest, named)))):

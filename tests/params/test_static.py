@@ -80,3 +80,23 @@ def test_python_values_stay_static_after_calls_that_held_only_arrays():
 def test_a_python_number_is_not_taken_for_the_array_of_an_earlier_call(number):
     jitted = Jitted(lambda model: model, models=1)
     assert [type(jitted(x)) is type(x) for x in (jnp.asarray(number), number, number)] == [True] * 3
+
+
+@pytest.mark.parametrize("number", [np.float32(2), 2.0])
+def test_no_trace_of_a_new_shape_is_abandoned(number, monkeypatch):
+    """After a trace has raised, `jit` dispatches that shape through Python, at about 2 ms a call."""
+    started, jit = [], jax.jit
+
+    def counting(function, **options):
+        return jit(lambda *args: started.append(args[1].shape) or function(*args), **options)
+
+    monkeypatch.setattr(jax, "jit", counting)
+    jitted = Jitted(lambda w, x, factor: w * x.sum() * factor, models=1)
+    for size in 2, 3, 2, 3, 4, 4:
+        assert jitted(np.float32(1), X[:size], number) == size * (size - 1)
+    assert started == [(2,), (3,), (4,)]
+
+
+def test_a_number_becomes_static_when_only_a_later_shape_needs_its_value():
+    jitted = Jitted(lambda x, n: x.sum() * n if len(x) == 2 else x[:n].sum(), models=1)
+    assert [jitted(X[:size], n) for size, n in [(2, 3), (6, 3), (6, 4), (2, 5)]] == [3, 3, 6, 5]
