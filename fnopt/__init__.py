@@ -1,6 +1,6 @@
 """Functional optimizers for JAX whose steps cost only the table rows that a batch touched."""
 
-from fnopt import display, interop, ops, plot
+from fnopt import interop, ops, plot
 from fnopt.interop import presets
 from fnopt.interop.to_optax import to_optax
 from fnopt.io import load, save
@@ -103,5 +103,3 @@ __all__ = [
     "value_and_grad",
     "weight_decay",
 ]
-
-display.attach()

@@ -10,6 +10,8 @@ import fnopt
 ROOT = Path(fnopt.__file__).parent
 LAYERS = {"compat": 0, "params": 1, "engine": 2, "ops": 2, "sparse": 3, "optim": 4, "rules": 5}
 LAYERS |= {"interop": 6, "display": 6, "plot": 6, "io": 7}
+DEFERRED = {("displayable.py", f"fnopt.display.{renderer}") for renderer in ("markup", "scope", "text")}
+"""The upward imports: a class's display methods import their renderers when they are called."""
 
 
 def imports(file):
@@ -23,16 +25,19 @@ def imports(file):
 def test_imports_point_one_way_and_avoid_jax_internals():
     wrong = []
     for file in ROOT.rglob("*.py"):
-        own = file.relative_to(ROOT).parts[0].removesuffix(".py")
+        layer = file.relative_to(ROOT).parts[0].removesuffix(".py")
         for name in imports(file):
             package, _, rest = name.partition(".")
             other = rest.partition(".")[0]
-            upwards = package == "fnopt" and own in LAYERS and other != own and LAYERS.get(other, 9) >= LAYERS[own]
+            upwards = (
+                package == "fnopt" and layer in LAYERS and other != layer and LAYERS.get(other, 9) >= LAYERS[layer]
+            )
             if upwards or "._src" in name:
                 wrong.append((file.name, name))
-    assert wrong == []
+    assert set(wrong) == DEFERRED
 
 
 def test_import_loads_no_optional_or_slow_package():
-    code = "import sys, fnopt; print(sorted({'flax', 'matplotlib', 'optax', 'treescope', 'tqdm'} & set(sys.modules)))"
+    unwanted = {"flax", "matplotlib", "optax", "treescope", "tqdm", "fnopt.display"}
+    code = f"import sys, fnopt; print(sorted({unwanted} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"

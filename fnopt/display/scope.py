@@ -1,6 +1,6 @@
 """Rendering for Treescope. Only Treescope calls this, so it is installed by then."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,7 +15,7 @@ from fnopt.params.tree import Params
 from fnopt.sparse.rows import Rows
 
 
-def render(value: object, path: str | None, subtree_renderer: Any) -> Any:
+def render(value: object, path: str | None, subtree_renderer: Callable[..., Any]) -> object:
     """Containers hand their arrays to Treescope, which can draw them. The rest show their outline."""
     if isinstance(value, Params):
         return repr_lib.render_dictionary_wrapper(Params, dict(value), path, subtree_renderer)

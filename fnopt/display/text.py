@@ -12,12 +12,13 @@ from fnopt.sparse.rows import Rows
 _MOST_LINES, _WIDTH = 20, 88
 
 
-def render(value: Params | Rows | State) -> str:
+def render(value: object) -> str:
     if isinstance(value, Params):
         entries = [f"{path!r}: {facts.brief(leaf)}" for path, leaf in itertools.islice(value.items(), _MOST_LINES)]
         return _enclose("Params({", entries, len(value), "})")
     if isinstance(value, Rows):
         return f"Rows({facts.reach(value)}, values: {facts.brief(value.values)})"
+    assert isinstance(value, State)
     return _state(value)
 
 

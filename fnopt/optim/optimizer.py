@@ -22,6 +22,7 @@ from fnopt.optim.sharding import InPlace, state_shardings
 from fnopt.optim.stage import Averaging, Stage
 from fnopt.optim.state import State, check_layout, fresh, require_state
 from fnopt.params import dicts, paths
+from fnopt.params.displayable import Displayable
 from fnopt.params.pages import prefer_huge_pages
 from fnopt.params.paths import Arrays, Pattern, PyTree
 from fnopt.params.static import Jitted, hide
@@ -67,7 +68,7 @@ class Bound(NamedTuple):
         return self.tree(arrays), state
 
 
-class Optimizer:
+class Optimizer(Displayable):
     """An immutable description of how to update parameters. All that changes is in the state.
 
     Rules such as `adam`, stages such as `clip_by_global_norm` and combinators such as `chain` return one.

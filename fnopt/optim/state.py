@@ -10,7 +10,7 @@ import numpy as np
 from fnopt.optim import ledger as ledgers
 from fnopt.optim.plan import Leaf, Plan
 from fnopt.optim.stage import SCALARS
-from fnopt.params import paths
+from fnopt.params import displayable, paths
 from fnopt.params.paths import Arrays
 from fnopt.params.static import holds_only_arrays
 
@@ -31,6 +31,11 @@ class State(NamedTuple):
     slots: dict[str, dict[str, Arrays]]
     ledgers: dict[str, Arrays]
     log: Arrays
+
+    # A NamedTuple cannot inherit these from `Displayable`.
+    __repr__ = displayable.as_text
+    _repr_html_ = displayable.as_html
+    __treescope_repr__ = displayable.as_treescope
 
 
 holds_only_arrays(State)

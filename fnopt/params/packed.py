@@ -16,6 +16,7 @@ from jax.tree_util import DictKey
 
 from fnopt.params import dicts, paths
 from fnopt.params.casting import check_fits
+from fnopt.params.displayable import Displayable
 from fnopt.params.paths import AnyArray, PyTree, PyTreeDef
 
 
@@ -131,7 +132,7 @@ class _PackedBase(abc.ABC):
 
 
 @jax.tree_util.register_pytree_with_keys_class
-class Packed(_PackedBase):
+class Packed(_PackedBase, Displayable):
     """What `pack` returns: a pytree whose only leaves are its buffers, one per dtype.
 
     `packed[path]` reads one array and `packed.unpack()` all of them. Iterating gives the paths.

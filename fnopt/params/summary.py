@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.core import Tracer
 
 from fnopt.params import paths, statistics
+from fnopt.params.displayable import Displayable
 from fnopt.params.packed import is_packed, open_packed
 from fnopt.params.paths import Pattern, PyTree
 
@@ -73,7 +74,7 @@ class ArraySummary:
         return None if self.norm is None else self.norm / math.sqrt(max(self.size - self.nonfinite, 1))
 
 
-class Summary(Mapping[str, ArraySummary]):
+class Summary(Mapping[str, ArraySummary], Displayable):
     """What `summary` returns: an immutable mapping from path to `ArraySummary` that prints as a table."""
 
     __slots__ = ("_arrays",)

@@ -9,12 +9,13 @@ import numpy as np
 from jax.core import Tracer
 
 from fnopt.params import casting, paths, placement
+from fnopt.params.displayable import Displayable, as_text
 from fnopt.params.packed import is_store, open_packed
 from fnopt.params.paths import AnyArray, Pattern, PyTree
 
 
 @jax.tree_util.register_pytree_with_keys_class
-class Params(Mapping[str, Any]):
+class Params(Mapping[str, Any], Displayable):
     """An immutable, name-sorted mapping from path to array, and a pytree.
 
     >>> params = Params({"encoder/w": jnp.ones(2), "bias": jnp.zeros(1)})
@@ -136,6 +137,9 @@ class Params(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._leaves)
+
+    def __repr__(self) -> str:
+        return as_text(self)
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError("Params is immutable. Use .set(path, value), which returns a new Params.")

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 
 from fnopt.params import paths
+from fnopt.params.displayable import Displayable
 from fnopt.params.paths import PyTree
 from fnopt.params.static import Jitted
 from fnopt.sparse.causes import describe
@@ -23,7 +24,7 @@ class Finding(NamedTuple):
     detail: str
 
 
-class Explanation(Mapping[str, Finding]):
+class Explanation(Mapping[str, Finding], Displayable):
     """What `explain` returns: a `Finding` for each path. It prints as a table."""
 
     def __init__(self, findings: Mapping[str, Finding]) -> None:

@@ -19,6 +19,7 @@ from fnopt.engine.distinct import distinct
 from fnopt.engine.indexing import along_rows, in_range, sum_by
 from fnopt.engine.mesh import replicate
 from fnopt.engine.program import Terms
+from fnopt.params.displayable import Displayable, as_text
 from fnopt.params.paths import SparseArray, is_array, is_trainable, wide_dtype
 
 
@@ -88,7 +89,7 @@ class _FromStored(tuple[int, ...]):
 
 
 @jax.tree_util.register_pytree_with_keys_class
-class Rows(SparseArray):
+class Rows(SparseArray, Displayable):
     """The gradient of a table with `num_rows` rows: `values[i]` is added to row `ids[i]`.
 
     Ids may repeat. Those outside `[0, num_rows)` are padding, and their values are ignored. `Rows` is a
@@ -165,6 +166,9 @@ class Rows(SparseArray):
         return Rows.tree_unflatten(self._leading, (self._ids, values))
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __neg__ = __array__ = _no_operator
+
+    def __repr__(self) -> str:
+        return as_text(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError("Rows is immutable. Make a new one with Rows(ids, values, num_rows).")

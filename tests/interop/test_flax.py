@@ -151,8 +151,12 @@ def test_a_run_resumes_with_the_same_bits(round_trip, tmp_path):
     assert_same_bits(three_steps(restored["params"], restored["state"]), three_steps(params, state))
 
 
-def test_flax_knows_params_when_it_is_imported_after_fnopt():
-    code = "import numpy, fnopt, flax.serialization; flax.serialization.to_bytes(fnopt.Params(dict(w=numpy.ones(1))))"
+def test_flax_knows_params_that_were_made_before_it_was_imported():
+    code = (
+        "import numpy, fnopt; params = fnopt.Params(dict(w=numpy.ones(1))); "
+        "from flax.serialization import from_bytes, to_bytes; "
+        "assert type(from_bytes(params, to_bytes(params))) is fnopt.Params"
+    )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

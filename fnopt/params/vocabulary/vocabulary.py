@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from fnopt.params.displayable import Displayable
 from fnopt.params.vocabulary import keys as keys_
 from fnopt.params.vocabulary.cache import Cache
 from fnopt.params.vocabulary.index import deduplicate, hashes
@@ -18,7 +19,7 @@ _KINDS: tuple[keys_.Kind, ...] = typing.get_args(keys_.Kind)
 _PENDING = "pending/"
 
 
-class Vocabulary:
+class Vocabulary(Displayable):
     """Gives integer or string keys the rows of a table of fixed size, as they arrive. It lives on the host.
 
     Distinct keys never share a row, and the rows depend only on the batches that `assign` has been given. Unlike the
