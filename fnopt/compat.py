@@ -1,17 +1,47 @@
-"""Everything that differs between versions of JAX, or that JAX calls experimental."""
+"""Everything that differs between versions of JAX, or that JAX does not promise to keep.
 
+No other module imports `jax.extend`, `jax.interpreters` or `jax.experimental`, uses more of `jax.core` than `Tracer`,
+or asks for JAX's version. A test checks that.
+"""
+
+import contextlib
 import math
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, cast
 
 import jax
 import jax.core
+import jax.custom_derivatives
+import jax.extend.random
 import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, primitives  # pyright: ignore[reportPrivateImportUsage]
+from jax.extend import core, source_info_util
+from jax.extend.core import primitives
 from jax.extend.mlir.dialects import sdy
 from jax.interpreters import ad, batching, mlir, partial_eval
+from jax.typing import ArrayLike
+
+Jaxpr = core.Jaxpr
+ClosedJaxpr = core.ClosedJaxpr  # pyright: ignore[reportPrivateImportUsage]
+AnyJaxpr = Jaxpr | ClosedJaxpr
+"""A jaxpr with or without the values of its constants. Newer versions of JAX have one class for both."""
+JaxprEqn = core.JaxprEqn
+Literal = core.Literal
+Var = core.Var
+Atom = Var | Literal
+Primitive = core.Primitive
+ShapedArray = jax.core.ShapedArray
+LoweringRuleContext = mlir.LoweringRuleContext
+Zero = ad.Zero
+_Rule = Callable[..., Any]
+
+define_prng_impl = jax.extend.random.define_prng_impl
+eval_context = jax.core.eval_context
+eval_jaxpr = jax.core.eval_jaxpr
+jaxprs_in_params = core.jaxprs_in_params
+lower_fun = mlir.lower_fun
+zero_from_primal = jax.custom_derivatives.zero_from_primal
 
 # JAX does not export these primitives, so they are matched by name.
 SAME_VALUE = frozenset({"reshard", "mesh_cast", "layout_constraint", "pvary", "stop_gradient"})
@@ -28,9 +58,9 @@ _CALLS = {
 }
 
 
-def array_type(var: Any) -> jax.core.ShapedArray:
+def array_type(var: Atom) -> ShapedArray:
     """The type of a jaxpr's variable or literal that holds an array."""
-    return var.aval
+    return cast(ShapedArray, var.aval)
 
 
 def callee(eqn: JaxprEqn) -> Any:
@@ -45,12 +75,12 @@ def is_from_jax(eqn: JaxprEqn) -> bool:
     return f"{os.sep}jax{os.sep}_src{os.sep}" in opened(callee(eqn))[0].debug_info.func_src_info
 
 
-def opened(program: Any) -> tuple[Any, Sequence[Any]]:
+def opened(program: AnyJaxpr) -> tuple[Jaxpr, Sequence[jax.Array]]:
     """A jaxpr, closed or not, as the open jaxpr and its constants."""
-    return getattr(program, "jaxpr", program), getattr(program, "consts", ())
+    return cast(Jaxpr, getattr(program, "jaxpr", program)), getattr(program, "consts", ())
 
 
-def with_constants_as_arguments(program: Any) -> tuple[Jaxpr, Sequence[Any]]:
+def with_constants_as_arguments(program: AnyJaxpr) -> tuple[Jaxpr, Sequence[jax.Array]]:
     """A jaxpr that takes the constants of a closed one as its first arguments, and those constants."""
     jaxpr, constants = opened(program)
     return jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars]), constants
@@ -62,7 +92,7 @@ def with_equations(program: Any, eqns: list[JaxprEqn]) -> Any:
     return jaxpr.replace(eqns=eqns) if jaxpr is program else program.replace(jaxpr=jaxpr.replace(eqns=eqns))
 
 
-def call_site(eqn: JaxprEqn) -> Any:
+def call_site(eqn: JaxprEqn) -> Hashable:
     """The file, lines and columns of the innermost expression outside JAX that made an equation."""
     frames = zip(*eqn.source_info.traceback.raw_frames()) if eqn.source_info.traceback else ()
     for code, offset in frames:
@@ -71,19 +101,19 @@ def call_site(eqn: JaxprEqn) -> Any:
     return None
 
 
-def call(program: Any, *arguments: Any) -> list[Any]:
+def call(program: AnyJaxpr, *arguments: jax.Array) -> list[jax.Array]:
     """Evaluate a closed jaxpr."""
     jaxpr, constants = opened(program)
-    return jax.core.eval_jaxpr(jaxpr, constants, *arguments)
+    return eval_jaxpr(jaxpr, constants, *arguments)
 
 
-def pruned(program: Any) -> Any:
+def pruned(program: AnyJaxpr) -> ClosedJaxpr:
     """A closed jaxpr without the equations, at any depth, that neither its results nor its effects need."""
     jaxpr, constants = opened(program)
     return ClosedJaxpr(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0], constants)
 
 
-def is_counter_based(key_type: Any) -> bool:
+def is_counter_based(key_type: ShapedArray) -> bool:
     """Whether `random_bits_at` agrees with `jax.random.bits` for keys of this type."""
     return str(key_type.dtype) == "key<fry>" and is_threefry_partitionable()
 
@@ -105,31 +135,36 @@ def random_bits_at(key: jax.Array, places: jax.Array) -> jax.Array:
     return first ^ second
 
 
-def trace_of(value: Any) -> Any:
+def trace_of(value: object) -> object:
     """The trace that a tracer belongs to, or None for any other value."""
     return value._trace if isinstance(value, jax.core.Tracer) else None
 
 
-def type_of(aval: Any) -> jax.ShapeDtypeStruct:
+def type_of(aval: ShapedArray) -> jax.ShapeDtypeStruct:
     """An argument with which to trace for exactly this type."""
     sharding = None if aval.sharding.mesh.empty else aval.sharding
     options = {"sharding": sharding, "weak_type": aval.weak_type, "manual_axis_type": aval.manual_axis_type}
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype, **options)
 
 
-def varying_axes(value: jax.Array | jax.ShapeDtypeStruct) -> frozenset[str]:
+def varying_axes(value: jax.Array | jax.ShapeDtypeStruct | ShapedArray) -> frozenset[str]:
     """The axes of an enclosing `shard_map` along which a value differs between devices."""
-    manual = (value if isinstance(value, jax.ShapeDtypeStruct) else jax.typeof(value)).manual_axis_type
+    manual = (value if isinstance(value, jax.ShapeDtypeStruct | ShapedArray) else jax.typeof(value)).manual_axis_type
     return manual.varying if manual else frozenset()
 
 
-def is_exporting(context: mlir.LoweringRuleContext) -> bool:
+def is_exporting(context: LoweringRuleContext) -> bool:
     """Whether the code being lowered is for `jax.export`."""
     return context.module_context.lowering_parameters.for_export
 
 
+def platforms(context: LoweringRuleContext) -> Sequence[str]:
+    """The platforms that the code is being lowered for."""
+    return context.module_context.platforms
+
+
 def not_inlined(results: Any) -> Any:
-    """Have XLA keep apart the jitted call that made these results."""
+    """Stop XLA from inlining the jitted call that made these results."""
     return set_xla_metadata(results, inlineable="false")
 
 
@@ -138,14 +173,15 @@ def widens_bfloat16() -> bool:
     return jax.__version_info__ < (0, 11) and jax.default_backend() == "cpu"
 
 
-def devices_sharing(axis_context: Any) -> int | None:
+def devices_sharing(context: LoweringRuleContext) -> int | None:
     """Among how many devices the code being lowered will be partitioned. Inside a whole `shard_map` that is one."""
+    axis_context = context.module_context.axis_context
     if isinstance(axis_context, mlir.SPMDAxisContext):
         return math.prod(size for name, size in axis_context.mesh.shape.items() if name not in axis_context.manual_axes)
     return getattr(axis_context, "num_devices", None)
 
 
-def is_jaxpr(value: Any) -> bool:
+def is_jaxpr(value: object) -> bool:
     return hasattr(value, "eqns")
 
 
@@ -176,10 +212,37 @@ def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
     return len(constants), len(carry)
 
 
-def bind(eqn: JaxprEqn, *operands: Any, **changes: Any) -> list[Any]:
+def bind(eqn: JaxprEqn, *operands: ArrayLike, **changes: object) -> list[jax.Array]:
     """Apply an equation's primitive to other operands, with `changes` to its parameters."""
     results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params({**eqn.params, **changes}))
     return list(results) if eqn.primitive.multiple_results else [results]
+
+
+@contextlib.contextmanager
+def context_of(eqn: JaxprEqn, source: JaxprEqn | None = None) -> Iterator[None]:
+    """Give new operations the name scope and mesh of `eqn`, and its source line or that of `source`."""
+    stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    with source_info_util.user_context((source or eqn).source_info.traceback, name_stack=stack), eqn.ctx.manager:
+        yield
+
+
+def with_weak_type(array: jax.Array, weak_type: bool) -> jax.Array:
+    """The same array, weakly typed or not."""
+    return jax.lax.convert_element_type_p.bind(array, new_dtype=array.dtype, weak_type=weak_type, sharding=None)
+
+
+def define_primitive(
+    name: str, *, impl: _Rule, abstract_eval: _Rule, jvp: _Rule, batch: _Rule, lower: _Rule
+) -> Primitive:
+    """A primitive with several results, and its rules for JAX's transformations."""
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_impl(impl)
+    primitive.def_abstract_eval(abstract_eval)
+    ad.primitive_jvps[primitive] = jvp
+    batching.primitive_batchers[primitive] = batch
+    mlir.register_lowering(primitive, lower)
+    return primitive
 
 
 def propagation_barrier(array: jax.Array) -> jax.Array:
@@ -187,9 +250,8 @@ def propagation_barrier(array: jax.Array) -> jax.Array:
     return _barrier_p.bind(array)
 
 
-def _lower_barrier(context: mlir.LoweringRuleContext, array: Any) -> list[Any]:
-    module = context.module_context
-    is_partitioned = jax.config.jax_use_shardy_partitioner and devices_sharing(module.axis_context) != 1
+def _lower_barrier(context: LoweringRuleContext, array: Any) -> list[Any]:
+    is_partitioned = jax.config.jax_use_shardy_partitioner and devices_sharing(context) != 1
     if not is_partitioned or is_exporting(context):
         return [array]
     return [sdy.PropagationBarrierOp(array, mlir.i32_attr(int(sdy.PropagationDirection.NONE))).result]

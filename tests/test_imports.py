@@ -1,6 +1,7 @@
 """What `import fnopt` costs, and the direction of the imports inside it."""
 
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -35,6 +36,18 @@ def test_imports_point_one_way_and_avoid_jax_internals():
             if upwards or "._src" in name:
                 wrong.append((file.name, name))
     assert set(wrong) == DEFERRED
+
+
+def test_only_compat_uses_the_unstable_parts_of_jax():
+    unstable = re.compile(
+        r"jax\.(extend|interpreters|experimental|custom_derivatives|lib|_|version|core\.(?!Tracer))|jaxlib"
+    )
+    found = []
+    for file in set(ROOT.rglob("*.py")) - {ROOT / "compat.py"}:
+        nodes = ast.walk(ast.parse(file.read_text(encoding="utf-8")))
+        names = [*imports(file), *(ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute))]
+        found += [(file.name, name) for name in names if unstable.match(name)]
+    assert found == []
 
 
 def test_import_loads_no_optional_or_slow_package():

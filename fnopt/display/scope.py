@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.core import eval_context
 from treescope import rendering_parts, repr_lib
 
+from fnopt.compat import eval_context
 from fnopt.display import facts
 from fnopt.display.outline import Line
 from fnopt.display.views import outline

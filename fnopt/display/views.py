@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
-from jax.core import eval_context
 
+from fnopt.compat import eval_context
 from fnopt.display import facts
 from fnopt.display.outline import Line, Outline, by_path
 from fnopt.optim import nodes, selection

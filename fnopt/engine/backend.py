@@ -13,11 +13,9 @@ from types import ModuleType
 from typing import Any, Literal
 
 import jax
-import jax.core
-from jax.extend.core import Jaxpr, JaxprEqn, Primitive
-from jax.interpreters import ad, batching, mlir
 
 from fnopt import compat
+from fnopt.compat import Jaxpr, JaxprEqn, ShapedArray
 from fnopt.engine import xla
 from fnopt.engine.exchange import Exchange
 from fnopt.engine.mesh import ShardAxes, is_outermost, mesh_of, replicate
@@ -126,26 +124,24 @@ def _run_on(
     return getattr(backend, operation)(TracedProgram(jaxpr, constants), *operands)
 
 
-def _result_types(
-    *avals: jax.core.ShapedArray, operation: Operation, jaxpr: Jaxpr, structure: PyTreeDef
-) -> list[jax.core.ShapedArray]:
+def _result_types(*avals: ShapedArray, operation: Operation, jaxpr: Jaxpr, structure: PyTreeDef) -> list[ShapedArray]:
     _, tables, ids, *_ = structure.unflatten(avals)
     results = [compat.array_type(var) for var in jaxpr.outvars]
     written = [] if operation == "reduce" else [table.shape for table in tables]
     shapes = [(ids.shape[0], *results[0].shape[1:])] if operation == "read" else written
-    arrays = [jax.core.ShapedArray(shape, row.dtype) for shape, row in zip(shapes, results)]
-    return arrays + [jax.core.ShapedArray((), total.dtype) for total in results[len(shapes) :]]
+    arrays = [ShapedArray(shape, row.dtype) for shape, row in zip(shapes, results)]
+    return arrays + [ShapedArray((), total.dtype) for total in results[len(shapes) :]]
 
 
 def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], **params: Any) -> Any:
-    nonzero = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+    nonzero = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, compat.Zero)]
 
     def run(*changed: jax.Array) -> list[jax.Array]:
         return _run_on(xla, *(dict(enumerate(primals)) | dict(zip(nonzero, changed))).values(), **params)
 
     with xla_because("it is differentiated"):
         results, result_tangents = jax.jvp(run, [primals[i] for i in nonzero], [tangents[i] for i in nonzero])
-    return results, [ad.Zero(jax.typeof(x)) if x.dtype == jax.dtypes.float0 else x for x in result_tangents]
+    return results, [compat.Zero(jax.typeof(x)) if x.dtype == jax.dtypes.float0 else x for x in result_tangents]
 
 
 def _batch(
@@ -196,13 +192,11 @@ def _native(platforms: Sequence[str], devices: int | None, exported: bool) -> Mo
     return found
 
 
-def _lower(context: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
-    module = context.module_context
-    devices = compat.devices_sharing(module.axis_context)
+def _lower(context: compat.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
     with contextlib.suppress(UnsupportedError):  # It is raised while tracing, before anything is emitted.
-        native = _native(module.platforms, devices, compat.is_exporting(context))
-        return mlir.lower_fun(functools.partial(_run_on, native))(context, *operands, **params)
-    return mlir.lower_fun(functools.partial(_run_on, xla))(context, *operands, **params)
+        native = _native(compat.platforms(context), compat.devices_sharing(context), compat.is_exporting(context))
+        return compat.lower_fun(functools.partial(_run_on, native))(context, *operands, **params)
+    return compat.lower_fun(functools.partial(_run_on, xla))(context, *operands, **params)
 
 
 def obstacle(eqn: JaxprEqn, platform: str, devices: int) -> str | None:
@@ -218,10 +212,11 @@ def obstacle(eqn: JaxprEqn, platform: str, devices: int) -> str | None:
     return None
 
 
-rows_p = Primitive("fnopt_rows")
-rows_p.multiple_results = True
-rows_p.def_impl(functools.partial(_run_on, xla))
-rows_p.def_abstract_eval(_result_types)
-ad.primitive_jvps[rows_p] = _jvp
-batching.primitive_batchers[rows_p] = _batch
-mlir.register_lowering(rows_p, _lower)
+rows_p = compat.define_primitive(
+    "fnopt_rows",
+    impl=functools.partial(_run_on, xla),
+    abstract_eval=_result_types,
+    jvp=_jvp,
+    batch=_batch,
+    lower=_lower,
+)

@@ -20,7 +20,7 @@ from jax.sharding import AbstractMesh, PartitionSpec
 from fnopt.engine.distinct import distinct, search
 from fnopt.engine.indexing import at, sum_by, take_entries
 from fnopt.engine.mesh import take_rows
-from fnopt.engine.program import RowGradient, RowProgram, Terms, row_types
+from fnopt.engine.program import LookupGradient, RowGradient, RowProgram, row_types
 
 T = TypeVar("T")
 Tables = Sequence[jax.Array]
@@ -85,12 +85,12 @@ class Exchange:
         written = 0 if operation == "reduce" else len(tables)
         replicas = tuple(name for name in self.mesh.axis_names if name not in self.axes and self.mesh.shape[name] > 1)
 
-        def gathered(term: Terms) -> Terms:
+        def gathered(term: LookupGradient) -> LookupGradient:
             """The gradient from all replicas of a shard, so that each takes the same step."""
             return lax.all_gather(term, replicas, tiled=True) if replicas else term
 
         def on_shard(
-            tables: Tables, terms: tuple[Terms, ...], idle: jax.Array | None, rest: Sequence[jax.Array | None]
+            tables: Tables, terms: tuple[LookupGradient, ...], idle: jax.Array | None, rest: Sequence[jax.Array | None]
         ) -> list[jax.Array]:
             if not self.axes:
                 return self.local(
@@ -104,7 +104,9 @@ class Exchange:
                 return program(*arrays[:-3], arrays[-3] + first, *arrays[-2:])
 
             def step(results: list[jax.Array], round_: _Round) -> list[jax.Array]:
-                term = gathered(Terms(round_.received[:, None], self._all_to_all(take_rows(sums, round_.indices))))
+                term = gathered(
+                    LookupGradient(round_.received[:, None], self._all_to_all(take_rows(sums, round_.indices)))
+                )
                 due = None if idle is None else jnp.where((idle >= round_.low) & (idle < round_.high), idle - first, -1)
                 current = results[:written] or tables
                 new = self.local(operation, with_global_ids, current, RowGradient((term,), due, rows), *rest)

@@ -32,9 +32,9 @@ def mesh_of(tree: PyTree) -> AbstractMesh | None:
 
 
 @contextlib.contextmanager
-def knowing(placed: Iterable[tuple[object, object]]) -> Iterator[None]:
+def record_shardings(shardings: Iterable[tuple[object, object]]) -> Iterator[None]:
     """Record `(tracer, sharding)` pairs for `shard_axes`, since under Auto axes a tracer's type has no sharding."""
-    token = _known_specs.set({id(x): sharding.spec for x, sharding in placed if isinstance(sharding, NamedSharding)})
+    token = _known_specs.set({id(x): sharding.spec for x, sharding in shardings if isinstance(sharding, NamedSharding)})
     try:
         yield
     finally:
@@ -100,7 +100,7 @@ def typed_like(array: jax.Array, like: jax.Array) -> jax.Array:
     return jax.sharding.reshard(array, sharding) if sharding.mesh.explicit_axes else array
 
 
-def automatic(function: Callable[..., Any], like: PyTree) -> Callable[..., Any]:
+def auto_partitioned(function: Callable[..., Any], like: PyTree) -> Callable[..., Any]:
     """Let the partitioner handle explicit axes too, for a function whose results are laid out as `like`.
 
     Under explicit axes JAX refuses to sort or scatter without being told every intermediate sharding.

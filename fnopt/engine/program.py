@@ -17,11 +17,11 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr
 
+from fnopt import compat
+from fnopt.compat import Jaxpr
 from fnopt.engine.indexing import along_rows
 from fnopt.engine.mesh import ShardAxes
 
@@ -40,12 +40,12 @@ class TracedProgram(NamedTuple):
 
     def __call__(self, *blocks: jax.Array) -> list[jax.Array]:
         def one(*rows: jax.Array) -> list[jax.Array]:
-            return [x[0] for x in jax.core.eval_jaxpr(self.jaxpr, (), *self.constants, *(row[None] for row in rows))]
+            return [x[0] for x in compat.eval_jaxpr(self.jaxpr, (), *self.constants, *(row[None] for row in rows))]
 
         return jax.vmap(one)(*blocks)
 
 
-class Terms(NamedTuple):
+class LookupGradient(NamedTuple):
     """The gradient from one lookup: `values[b] * weights[b, i]` is added to row `ids[b, i]`.
 
     `ids` is `[bags, ids per bag]`, so a pooled lookup keeps one gradient row for each bag, not for each id. A plain
@@ -72,7 +72,7 @@ class RowGradient:
     a zero gradient if the batch does not touch them.
     """
 
-    terms: tuple[Terms, ...]
+    terms: tuple[LookupGradient, ...]
     idle: jax.Array | None
     num_rows: int = dataclasses.field(metadata={"static": True})
     shard_axes: ShardAxes = dataclasses.field(default=None, metadata={"static": True})

@@ -1,8 +1,8 @@
 """Registering `Params` and `Packed` with `flax.serialization`, whichever of Flax and fnopt is imported first.
 
-If fnopt comes first this takes an import hook, since fnopt must not import Flax. Flax looks up an object's exact type in
-a registry and calls none of its methods, so for a `Params` made before `import flax`, no other code of fnopt's would run
-between that import and `to_bytes` or `from_bytes`.
+If fnopt comes first this takes an import hook, since fnopt must not import Flax. Flax looks up an object's exact type
+in a registry and calls none of its methods, so for a `Params` made before `import flax`, no other code of fnopt's would
+run between that import and `to_bytes` or `from_bytes`.
 """
 
 import sys

@@ -8,7 +8,6 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.core
 import jax.numpy as jnp
 from jax import lax
 
@@ -97,6 +96,6 @@ def _term(function: Any, param: jax.Array) -> jax.Array | None:
         return None
     for own, other in [last.invars, last.invars[::-1]][: 1 + (last.primitive is lax.add_p)]:
         if own is jaxpr.invars[0]:
-            [term] = jax.core.eval_jaxpr(jaxpr.replace(outvars=[other]), constants, param)
+            [term] = compat.eval_jaxpr(jaxpr.replace(outvars=[other]), constants, param)
             return term if last.primitive is lax.add_p else -term
     return None

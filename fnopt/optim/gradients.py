@@ -9,7 +9,7 @@ from jax.sharding import AbstractMesh
 
 from fnopt.engine.indexing import along_rows, at, sum_by
 from fnopt.engine.mesh import ShardAxes, mesh_of, replicate, take_rows
-from fnopt.engine.program import RowGradient, Terms
+from fnopt.engine.program import LookupGradient, RowGradient
 from fnopt.optim import ledger as ledgers
 from fnopt.optim.plan import Leaf, Plan
 from fnopt.optim.state import State, take
@@ -52,7 +52,7 @@ def trained_part(leaf: Leaf, grad: jax.Array | Rows, axes: ShardAxes) -> DenseGr
             values if frozen is None else jnp.where(along_rows(jnp.asarray(frozen), values.ndim), 0, values)
         )
 
-    terms = (Terms(ids, *jax.tree.map(lambda x: x.astype(dtype), arrays)) for ids, *arrays in terms_of(grad))
+    terms = (LookupGradient(ids, *jax.tree.map(lambda x: x.astype(dtype), arrays)) for ids, *arrays in terms_of(grad))
     trained = tuple(term._replace(ids=_trained(leaf, term.ids, grad.num_rows)) for term in terms)
     return RowGradient(trained, None, grad.num_rows, axes)
 

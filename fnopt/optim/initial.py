@@ -6,6 +6,7 @@ import jax
 import jax.core
 import jax.numpy as jnp
 
+from fnopt import compat
 from fnopt.optim import ledger as ledgers
 from fnopt.optim import pending
 from fnopt.optim.foreign import Foreign, owner_of
@@ -29,7 +30,7 @@ def initial_state(plan: Plan, params: Arrays, old: State | None) -> State:
 
     layout = jax.eval_shape(lambda arrays: fresh(plan, arrays), params)
     if old is not None:
-        with jax.core.eval_context():
+        with compat.eval_context():
             _check_pending_steps(plan, layout, old)
             _warn_of_late_starters(plan, layout, old)
             _warn_of_dropped_calls(old)

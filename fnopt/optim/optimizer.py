@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from fnopt import compat
 from fnopt.engine import backend
-from fnopt.engine.mesh import automatic, mesh_of, shard_axes
+from fnopt.engine.mesh import auto_partitioned, mesh_of, shard_axes
 from fnopt.optim import accumulation, gradients, health, nodes, pending, step
 from fnopt.optim.foreign import Foreign
 from fnopt.optim.hyper import number
@@ -58,11 +58,11 @@ class Bound(NamedTuple):
     def read(self, operation: Callable[..., Arrays], params: PyTree, state: State) -> PyTree:
         """Apply an operation of `step` that returns a new array for each in `params`, trained or not."""
         everything = paths.arrays(params)
-        return self.tree(automatic(functools.partial(operation, self.plan), everything)(everything, state))
+        return self.tree(auto_partitioned(functools.partial(operation, self.plan), everything)(everything, state))
 
     def run(self, operation: Callable[..., Any], state: State, *args: Any) -> tuple[PyTree, State]:
         """Apply an operation of `step` that returns new arrays and a new state."""
-        arrays, state = automatic(functools.partial(operation, self.plan), (self.arrays, state))(
+        arrays, state = auto_partitioned(functools.partial(operation, self.plan), (self.arrays, state))(
             self.arrays, state, *args
         )
         return self.tree(arrays), state

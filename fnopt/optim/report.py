@@ -7,7 +7,6 @@ from typing import Any, Literal, NamedTuple
 from urllib.parse import unquote
 
 import jax
-import jax.extend.core as core
 from jax import lax
 
 from fnopt import compat
@@ -92,15 +91,15 @@ def report(step: Any, /, *args: Any, **kwargs: Any) -> Report:
 class _Equation(NamedTuple):
     """One that calls no other, with the names of the scopes round it, and the calls that led to it."""
 
-    eqn: core.JaxprEqn
+    eqn: compat.JaxprEqn
     scopes: tuple[str, ...]
-    calls: tuple[core.JaxprEqn, ...]
+    calls: tuple[compat.JaxprEqn, ...]
 
 
-def _walk(program: Any, scopes: tuple[str, ...] = (), calls: tuple[core.JaxprEqn, ...] = ()) -> Iterator[_Equation]:
+def _walk(program: Any, scopes: tuple[str, ...] = (), calls: tuple[compat.JaxprEqn, ...] = ()) -> Iterator[_Equation]:
     for eqn in compat.opened(program)[0].eqns:
         inside = (*scopes, *(entry.name for entry in eqn.source_info.name_stack.stack))
-        callees = [] if eqn.primitive in _ROW_WRITES else list(core.jaxprs_in_params(eqn.params))
+        callees = [] if eqn.primitive in _ROW_WRITES else list(compat.jaxprs_in_params(eqn.params))
         for callee in callees:
             yield from _walk(callee, inside, (eqn, *calls))
         if not callees:

@@ -14,8 +14,8 @@ import numpy as np
 
 from fnopt.engine import backend
 from fnopt.engine.indexing import along_rows, at
-from fnopt.engine.mesh import ShardAxes, automatic, mesh_of, replicate, shard_axes, take_rows
-from fnopt.engine.program import RowGradient, RowProgram, Terms
+from fnopt.engine.mesh import ShardAxes, auto_partitioned, mesh_of, replicate, shard_axes, take_rows
+from fnopt.engine.program import LookupGradient, RowGradient, RowProgram
 from fnopt.optim import ledger as ledgers
 from fnopt.optim.accumulator import Accumulator
 from fnopt.optim.plan import Plan, Use
@@ -57,7 +57,7 @@ class ResetRows:
             bound = bind(params, state, "reset_rows")
             arrays = bound.arrays | (tables := _tables(bound.leaves, pattern))
             for path, table in tables.items():
-                run = automatic(functools.partial(_reset, bound.plan, path, shard_axes(table)), (arrays, state))
+                run = auto_partitioned(functools.partial(_reset, bound.plan, path, shard_axes(table)), (arrays, state))
                 arrays, state = run(arrays, state, *arguments)
             return bound.tree(arrays), state
 
@@ -175,7 +175,9 @@ def _in_chunks(
     def write(chunk: Any, arrays: list[jax.Array]) -> list[jax.Array]:
         places = jnp.minimum(chunk * size + jnp.arange(size, dtype=jnp.int32), len(ids) - 1)
         own = take_rows(ids, places)
-        terms = Terms(_last_of_each(own)[:, None], replicate(source(own, places).astype(dtype), mesh_of(arrays)))
+        terms = LookupGradient(
+            _last_of_each(own)[:, None], replicate(source(own, places).astype(dtype), mesh_of(arrays))
+        )
         return list(
             backend.update_rows(program, arrays, RowGradient((terms,), None, len(arrays[0]), axes), None, False)
         )

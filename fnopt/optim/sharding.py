@@ -8,7 +8,7 @@ import jax
 import jax.core
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, Sharding
 
-from fnopt.engine.mesh import knowing, on_auto_axes
+from fnopt.engine.mesh import on_auto_axes, record_shardings
 from fnopt.optim.foreign import owner_of
 from fnopt.optim.stage import SCALARS
 from fnopt.optim.state import State
@@ -72,7 +72,7 @@ def _mesh(state: Any) -> Any:
 def _knowing(function: Callable[..., Any], shardings: tuple[Sharding | None, ...]) -> Callable[..., Any]:
     @functools.wraps(function)
     def placed(params: PyTree, state: State, /, *args: Any, **kwargs: Any) -> Any:
-        with knowing(zip(dicts.flatten((params, state))[0], shardings)):
+        with record_shardings(zip(dicts.flatten((params, state))[0], shardings)):
             return function(params, state, *args, **kwargs)
 
     return placed

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fnopt import compat
 from fnopt.optim import ledger as ledgers
 from fnopt.optim.plan import Leaf, Plan
 from fnopt.optim.stage import SCALARS
@@ -144,4 +145,4 @@ def _as_weak_as(new: jax.Array, old: Any) -> jax.Array:
     """`jnp.full(shape, 0.5)` is weakly typed. If it came back strongly typed, the next step would recompile."""
     if not jax.typeof(old).weak_type:
         return new
-    return jax.lax.convert_element_type_p.bind(new, new_dtype=new.dtype, weak_type=True, sharding=None)
+    return compat.with_weak_type(new, True)

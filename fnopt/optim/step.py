@@ -8,7 +8,7 @@ from urllib.parse import quote
 import jax
 import jax.numpy as jnp
 
-from fnopt.engine.mesh import ShardAxes, automatic
+from fnopt.engine.mesh import ShardAxes, auto_partitioned
 from fnopt.optim import health
 from fnopt.optim import leaf as leaves
 from fnopt.optim.gradients import DenseGradient, LeafGradient
@@ -156,7 +156,7 @@ def lagging(plan: Plan, params: Arrays, state: State) -> Lagging:
         def read(axes: ShardAxes, widen: bool, *operands: Any) -> jax.Array:
             return traces.call(leaves.current_rows, leaf, axes, widen, key=(axes, widen))(*operands)
 
-        whole = automatic(traces.call(leaves.current_table, leaf), stored.param)
+        whole = auto_partitioned(traces.call(leaves.current_table, leaf), stored.param)
         return Noted(whole(stored, own), table_note(read, (stored, own), params[leaf.path]))
 
     tables = [plan.leaves[path] for path in state.ledgers]

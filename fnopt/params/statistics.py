@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.core import eval_context
 
+from fnopt.compat import eval_context
 from fnopt.params import paths
 from fnopt.params.paths import AnyArray
 

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn, Literal, Var, jaxprs_in_params
 
 from fnopt import compat
+from fnopt.compat import JaxprEqn, Literal, Var, jaxprs_in_params
 from fnopt.params.static import Jitted
 
 Integers = dict[int, Any]

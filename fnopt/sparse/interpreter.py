@@ -10,10 +10,9 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params, primitives
 
 from fnopt import compat
+from fnopt.compat import JaxprEqn, Literal, jaxprs_in_params, primitives
 from fnopt.engine.backend import differentiated_as
 from fnopt.engine.mesh import take_rows, zeros_of
 from fnopt.sparse.arithmetic import concatenate
@@ -50,8 +49,7 @@ class Interpreter:
             return Noted(atom.val) if isinstance(atom, Literal) else known[atom]
 
         for eqn in jaxpr.eqns:
-            stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
-            with source_info_util.user_context(eqn.source_info.traceback, name_stack=stack), eqn.ctx.manager:
+            with compat.context_of(eqn):
                 known.update(zip(eqn.outvars, self._apply(eqn, [read(atom) for atom in eqn.invars])))
         return [read(atom) for atom in jaxpr.outvars]
 
@@ -179,7 +177,7 @@ class Interpreter:
 
 def _refuse_diverging_sums(cond: JaxprEqn, index: Any) -> None:
     """JAX puts a replicated table's `psum` inside the branch that reads it, where not all devices would arrive."""
-    varying = jax.typeof(index).manual_axis_type.varying
+    varying = compat.varying_axes(index)
     for branch in cond.params["branches"]:
         for eqn in compat.opened(branch)[0].eqns:
             if eqn.primitive.name in compat.DEVICE_SUMS and varying.intersection(eqn.params["axes"]):

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import JaxprEqn
 
+from fnopt.compat import JaxprEqn
 from fnopt.sparse.rows import Rows
 
 
@@ -48,7 +48,7 @@ class Gathered(NamedTuple):
     weights: jax.Array | None = None
 
 
-class Spread(NamedTuple):
+class BroadcastProduct(NamedTuple):
     """The value is the product of `factors`, broadcast. Each has as many axes as the value."""
 
     factors: tuple[jax.Array, ...]
@@ -58,7 +58,7 @@ class Noted(NamedTuple):
     """A value as JAX would compute it. If only its note is used, the compiler removes the computation."""
 
     value: Any
-    note: Table | Sparse | Gathered | Spread | Cause | None = None
+    note: Table | Sparse | Gathered | BroadcastProduct | Cause | None = None
 
 
 def parts_of(item: Noted) -> tuple[Rows, ...] | None:

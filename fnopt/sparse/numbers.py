@@ -8,13 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn, Literal, Var
 
 from fnopt import compat
+from fnopt.compat import JaxprEqn, Literal, Var
 from fnopt.params.static import hide, reveal
 from fnopt.sparse.indices import with_lookups
 
@@ -38,7 +37,7 @@ def with_numbers_as_inputs(loss: Callable[..., Any]) -> Callable[..., Any]:
         jaxpr, rows = with_lookups(jaxpr, call, integers)
         inputs = _Inputs(rows.union(map(int, integers.values())))
         jaxpr = jaxpr.replace(eqns=[inputs.lift(eqn) for eqn in jaxpr.eqns], invars=[*jaxpr.invars, *inputs.values])
-        results = jax.core.eval_jaxpr(jaxpr, constants, *inputs.values.values())
+        results = compat.eval_jaxpr(jaxpr, constants, *inputs.values.values())
         return reveal(jax.tree.structure(types).unflatten(results))
 
     return wrapped
@@ -71,7 +70,5 @@ class _Inputs:
     def _add(self, value: Any, aval: Any) -> Var:
         array = jnp.asarray(np.array([value], aval.dtype))[0]  # A scalar would be written into the trace again.
         var = Var(aval)
-        self.values[var] = lax.convert_element_type_p.bind(
-            array, new_dtype=aval.dtype, weak_type=aval.weak_type, sharding=None
-        )
+        self.values[var] = compat.with_weak_type(array, aval.weak_type)
         return var

@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn
 
+from fnopt.compat import JaxprEqn
 from fnopt.engine.backend import read_rows
 from fnopt.engine.indexing import along_rows, in_range
 from fnopt.engine.mesh import ShardAxes, by_example, mesh_of, on_auto_axes, replicate, shard_axes, spec_of, typed_like
-from fnopt.engine.program import Terms
+from fnopt.engine.program import LookupGradient
 from fnopt.params.paths import wide_dtype
-from fnopt.sparse.notes import Cause, Gathered, Noted, Spread, Table
+from fnopt.sparse.notes import BroadcastProduct, Cause, Gathered, Noted, Table
 from fnopt.sparse.rows import as_ids
 
 _FEWEST_ENTRIES = 2**12  # A smaller lookup is left as it was written: a kernel would gain nothing.
@@ -104,7 +104,7 @@ def _multiply(eqn: JaxprEqn, left: Noted, right: Noted, value: jax.Array) -> Not
             weights = _product(factors, note.ids, value)
             return Noted(value, note._replace(weights=weights if note.weights is None else note.weights * weights))
     factors = _factors(left, value) + _factors(right, value)
-    return Noted(value, Spread(factors)) if len(factors) <= _MOST_FACTORS else None
+    return Noted(value, BroadcastProduct(factors)) if len(factors) <= _MOST_FACTORS else None
 
 
 def _negate(eqn: JaxprEqn, operand: Noted, value: jax.Array) -> Noted | None:
@@ -113,8 +113,8 @@ def _negate(eqn: JaxprEqn, operand: Noted, value: jax.Array) -> Noted | None:
 
 def _cast(eqn: JaxprEqn, operand: Noted, value: jax.Array) -> Noted | None:
     note = operand.note
-    if isinstance(note, Spread) and len(note.factors) == 1:
-        return Noted(value, Spread((note.factors[0].astype(value.dtype),)))
+    if isinstance(note, BroadcastProduct) and len(note.factors) == 1:
+        return Noted(value, BroadcastProduct((note.factors[0].astype(value.dtype),)))
     return Noted(value, note) if isinstance(note, Gathered) and value.dtype == wide_dtype(operand.value.dtype) else None
 
 
@@ -123,7 +123,7 @@ def _broadcast(eqn: JaxprEqn, operand: Noted, value: jax.Array) -> Noted | None:
     if value.ndim < 2 or list(sizes) != sorted(sizes):
         return None
     factor = jnp.asarray(operand.value, value.dtype).reshape([sizes.get(axis, 1) for axis in range(value.ndim)])
-    return Noted(value, Spread((factor,)))
+    return Noted(value, BroadcastProduct((factor,)))
 
 
 _FOLLOWED = {
@@ -136,7 +136,7 @@ _FOLLOWED = {
 
 def _factors(item: Noted, result: jax.Array) -> tuple[jax.Array, ...]:
     """An operand as a product of arrays with the result's type and number of axes."""
-    if isinstance(item.note, Spread):
+    if isinstance(item.note, BroadcastProduct):
         return item.note.factors
     return (jnp.array(item.value, result.dtype, copy=False, ndmin=result.ndim),)
 
@@ -153,7 +153,7 @@ def _product(factors: Sequence[jax.Array], ids: jax.Array, rows: jax.Array) -> j
 
 def as_it_is(item: Noted) -> Noted:
     """The item without a note on how to compute it again, which would go round a barrier or a custom derivative."""
-    return Noted(item.value) if isinstance(item.note, Gathered | Spread) else item
+    return Noted(item.value) if isinstance(item.note, Gathered | BroadcastProduct) else item
 
 
 def pool(eqn: JaxprEqn, note: Gathered, value: jax.Array) -> Noted | None:
@@ -173,12 +173,12 @@ def pool(eqn: JaxprEqn, note: Gathered, value: jax.Array) -> Noted | None:
     return Noted(sums.reshape(value.shape).astype(value.dtype), Cause(eqn))
 
 
-def as_terms(ids: jax.Array, updates: Noted) -> Terms | None:
+def as_terms(ids: jax.Array, updates: Noted) -> LookupGradient | None:
     """What a scatter adds to whole rows `ids`, as rows and a weight for each id, which a backend multiplies as it adds.
 
     The ids along their last axis are a bag if they share one row.
     """
-    if not isinstance(updates.note, Spread) or not ids.ndim:
+    if not isinstance(updates.note, BroadcastProduct) or not ids.ndim:
         return None
     value, row = updates.value, updates.value.shape[ids.ndim :]
     weights = [factor for factor in updates.note.factors if _per_id([factor], ids)]
@@ -194,4 +194,4 @@ def as_terms(ids: jax.Array, updates: Noted) -> Terms | None:
     length, bags = (ids.shape[-1], (*ids.shape[:-1], 1)) if is_bag else (1, ids.shape)
     values = functools.reduce(jnp.multiply, rows, jnp.ones(bags + row, value.dtype))
     per_id = _product(weights, ids, value).reshape(-1, length) if weights else None
-    return Terms(ids.reshape(-1, length), values.reshape(-1, *row), per_id)
+    return LookupGradient(ids.reshape(-1, length), values.reshape(-1, *row), per_id)

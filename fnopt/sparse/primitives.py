@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn, Literal, primitives
 from jax.sharding import AbstractMesh
 
 from fnopt import compat
+from fnopt.compat import JaxprEqn, Literal, primitives
 from fnopt.engine.indexing import in_range
 from fnopt.engine.mesh import mesh_of, retype, typed_like, untyped
-from fnopt.engine.program import Terms
+from fnopt.engine.program import LookupGradient
 from fnopt.params.paths import is_trainable
 from fnopt.sparse import pooling
 from fnopt.sparse.arithmetic import psum
@@ -221,14 +221,14 @@ def _scatter_add(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted 
     return Noted(value, note._replace(parts=(*note.parts, with_terms(part, [terms]) if terms else part)))
 
 
-def _as_sharded(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Terms | None:
+def _as_sharded(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> LookupGradient | None:
     """Under explicit axes `Rows` are replicated. These terms for whole rows stay where they were computed."""
     indices, updates = (jnp.asarray(item.value) for item in inputs[1:])
     mesh = mesh_of(updates)
     if not (mesh and mesh.explicit_axes and indices.shape[-1] == 1 and pooling.is_split_by_example(indices, updates)):
         return None
     ids = _row_ids(indices, 0, len(value), clamp=eqn.params["mode"] == Mode.CLIP)
-    return Terms(ids[:, None], updates.reshape(len(ids), *value.shape[1:]))
+    return LookupGradient(ids[:, None], updates.reshape(len(ids), *value.shape[1:]))
 
 
 def _dynamic_update_slice(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted | None:

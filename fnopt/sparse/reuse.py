@@ -10,11 +10,10 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
-import jax.core
 import numpy as np
-from jax.extend.core import Literal
 
 from fnopt import compat
+from fnopt.compat import Literal
 from fnopt.params import casting
 from fnopt.params.objects import Atom
 from fnopt.params.paths import is_array
@@ -37,8 +36,8 @@ def call_compiled(function: Callable[..., Any], derivative: Derivative, args: An
     program, types, leaves = _trace(gradient, args, kwargs)
     for where, array in casting.wide_integers(args, kwargs).items():
         casting.warn_of_wrapping(where, array)
-    jaxpr, constants = compat.opened(program)
-    jaxpr, inputs = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars]), [*constants, *leaves]
+    jaxpr, constants = compat.with_constants_as_arguments(program)
+    inputs = [*constants, *leaves]
     run = _compiled(_Program(jaxpr, any(map(compat.may_be_differentiated, inputs))))
     return reveal(jax.tree.structure(types).unflatten(run(*inputs)))
 
@@ -123,6 +122,6 @@ class _Program:
 @functools.lru_cache(maxsize=32)
 def _compiled(program: _Program) -> Callable[..., Any]:
     def gradient(*inputs: Any) -> list[Any]:
-        return jax.core.eval_jaxpr(program.jaxpr, [], *inputs)
+        return compat.eval_jaxpr(program.jaxpr, [], *inputs)
 
     return jax.jit(gradient)

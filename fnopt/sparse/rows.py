@@ -11,14 +11,14 @@ from typing import Any, NoReturn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.random import define_prng_impl
 from jax.tree_util import GetAttrKey
 from jax.typing import ArrayLike
 
+from fnopt.compat import define_prng_impl
 from fnopt.engine.distinct import distinct
 from fnopt.engine.indexing import along_rows, in_range, sum_by
 from fnopt.engine.mesh import replicate
-from fnopt.engine.program import Terms
+from fnopt.engine.program import LookupGradient
 from fnopt.params.displayable import Displayable, as_text
 from fnopt.params.paths import SparseArray, is_array, is_trainable, wide_dtype
 
@@ -102,7 +102,7 @@ class Rows(SparseArray, Displayable):
 
     __slots__ = ("_ids", "_leading", "_terms", "values")
     _ids: jax.Array
-    _terms: tuple[Terms, ...]
+    _terms: tuple[LookupGradient, ...]
     _leading: tuple[int, ...]
     values: jax.Array
 
@@ -211,16 +211,16 @@ def marked(rows: Rows, from_stored: bool) -> Rows:
     return Rows.tree_unflatten((_FromStored if from_stored else tuple)(rows.leading_shape), (rows._ids, rows.values))
 
 
-def with_terms(rows: Rows, terms: Iterable[Terms]) -> Rows:
+def with_terms(rows: Rows, terms: Iterable[LookupGradient]) -> Rows:
     """The same gradient, which remembers a cheaper form until it is changed or flattened."""
     noted = rows.with_values(rows.values)
     object.__setattr__(noted, "_terms", tuple(terms))
     return noted
 
 
-def terms_of(rows: Rows) -> tuple[Terms, ...]:
+def terms_of(rows: Rows) -> tuple[LookupGradient, ...]:
     """The gradient as terms whose ids, flattened in turn, are `rows.ids`."""
-    return rows._terms or (Terms(rows.ids[:, None], rows.values),)
+    return rows._terms or (LookupGradient(rows.ids[:, None], rows.values),)
 
 
 def real_values(rows: Rows) -> jax.Array:

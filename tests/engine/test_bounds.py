@@ -13,7 +13,7 @@ from fnopt import compat
 from fnopt.engine import native, xla
 from fnopt.engine.indexing import take_entries
 from fnopt.engine.native import runtime
-from fnopt.engine.program import RowGradient, Terms, TracedProgram
+from fnopt.engine.program import LookupGradient, RowGradient, TracedProgram
 
 LIBC = ctypes.CDLL(None)
 LIBC.mprotect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
@@ -95,7 +95,7 @@ def test_no_id_or_shape_makes_a_kernel_leave_its_arrays(width, monkeypatch):
         ids = np.where(rng.random((bags, 4)) < 0.4, rng.choice(edges, (bags, 4)), rng.integers(rows, size=(bags, 4)))
         ids, (values, weights) = ids.astype("i"), (rng.normal(size=(bags, n)).astype("f") for n in (width, 3))
         tables = [rng.normal(size=(rows, width)).astype("f"), np.ones(rows, "f")]
-        terms = Terms(ids[:, :3], values, weights), Terms(ids[:, 3:], values)
+        terms = LookupGradient(ids[:, :3], values, weights), LookupGradient(ids[:, 3:], values)
         grad = RowGradient(terms, np.int32([rows - 1, rows, -1]), rows)
 
         inputs = tables, grad, ids, weights
@@ -114,6 +114,6 @@ def test_a_table_of_more_than_four_billion_entries(monkeypatch):
     table = np.frombuffer(mmap.mmap(-1, rows * 128), jnp.bfloat16).reshape(rows, 64)
     ids = np.int32([rows - 1, 2**25, 5, rows - 1, 2**26])
     step = traced(lambda w, ids, grad, touched: [(w - grad).astype(w.dtype)], row, one, row.astype("f"), one > 0)
-    native.update(step, [table], RowGradient((Terms(ids[:, None], np.ones((5, 64), "f")),), None, rows), None)
+    native.update(step, [table], RowGradient((LookupGradient(ids[:, None], np.ones((5, 64), "f")),), None, rows), None)
     assert table[[*ids, 99, 0, rows - 2], -1].tolist() == [-2, -1, -1, -2, -1, 0, 0, 0]
     assert native.read(traced(lambda w: [w], row), [table], ids, None)[0][:, 0].tolist() == [-2, -1, -1, -2, -1]

@@ -12,10 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.core import ShapedArray
-from jax.extend.core import JaxprEqn, Literal
 
 from fnopt import compat
+from fnopt.compat import JaxprEqn, Literal, ShapedArray
 from fnopt.engine.native import runtime
 from fnopt.engine.native.builder import BF16, F16, F32, is_float
 from fnopt.engine.native.elementwise import OPERATIONS, PARAMETERS, REDUCTIONS

@@ -9,10 +9,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.custom_derivatives import zero_from_primal
-from jax.extend.core import JaxprEqn
 
 from fnopt import compat
+from fnopt.compat import JaxprEqn, zero_from_primal
 
 
 @jax.custom_jvp

@@ -5,9 +5,8 @@ import enum
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
-from jax.extend.core import jaxprs_in_params, primitives
-
 from fnopt import compat
+from fnopt.compat import jaxprs_in_params, primitives
 from fnopt.sparse.rewrite.graph import Graph, Node, Value, stops_gradient
 from fnopt.sparse.rewrite.moves import longest_source_axis
 from fnopt.sparse.rewrite.released import keeps_rows

@@ -10,10 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import source_info_util
-from jax.extend.core import primitives
 
 from fnopt import compat
+from fnopt.compat import primitives
 from fnopt.sparse.rewrite.demand import Request, Route
 from fnopt.sparse.rewrite.graph import Body, Node, Value
 from fnopt.sparse.rewrite.index import Index, extended, masked, pick, restored, take
@@ -168,10 +167,5 @@ def _table_rows(table: jax.Array, leading: tuple[int, ...], index: Index) -> jax
     return restored(pick(take(table, rows, True), entries, (0,)), index, missing)
 
 
-@contextlib.contextmanager
-def _context(node: Node) -> Iterator[None]:
-    """New operations keep the source line, names and mesh of the equation that they come from."""
-    eqn = node.eqn
-    stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
-    with source_info_util.user_context(node.origin.source_info.traceback, name_stack=stack), eqn.ctx.manager:
-        yield
+def _context(node: Node) -> contextlib.AbstractContextManager[None]:
+    return compat.context_of(node.eqn, node.origin)

@@ -5,12 +5,11 @@ import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import jax.core
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal, primitives
 
 from fnopt import compat
+from fnopt.compat import JaxprEqn, Literal, ShapedArray, primitives
 from fnopt.sparse.rewrite.custom_jvp import differentiated_as, held, traced_rule
 
 _RULE_DEPTH = 2  # A rule usually calls its own function. Following it twice keeps second derivatives right.
@@ -144,7 +143,7 @@ class Graph:
         inputs = [Value(var.aval) for var in variables[:carried]]
         for value in inputs:
             value.perturbed = value.is_inexact and any(operand.perturbed for operand in node.inputs)
-        iteration = Value(jax.core.ShapedArray((), np.int32))
+        iteration = Value(ShapedArray((), np.int32))
         for var, stacked in zip(variables[carried:], node.inputs[fixed + carried :]):
             inputs += self._add(Node("scanned", node.eqn, node.origin, node, [stacked, iteration]), [var.aval]).outputs
         body = self._body(node.params["jaxpr"], [*node.inputs[:fixed], *inputs], node, depth)

@@ -8,11 +8,13 @@ import jax
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from fnopt import compat
+
 
 def varying_alike(arrays: Sequence[Any], *avals: Any) -> list[Any]:
     """Inside `shard_map`, make all arrays vary over each axis over which one of them, or of `avals`, does."""
-    own = [jax.typeof(array).manual_axis_type.varying for array in arrays]
-    wanted = frozenset().union(*own, *(aval.manual_axis_type.varying for aval in avals))
+    own = [compat.varying_axes(jax.typeof(array)) for array in arrays]
+    wanted = frozenset().union(*own, *map(compat.varying_axes, avals))
     return [x if has == wanted else lax.pcast(x, tuple(wanted - has), to="varying") for x, has in zip(arrays, own)]
 
 

@@ -5,8 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from jax.extend.core import JaxprEqn
-
+from fnopt.compat import JaxprEqn
 from fnopt.sparse.rewrite.demand import Demand, Lookup, Need, Request
 from fnopt.sparse.rewrite.graph import Graph, Node, Value
 
