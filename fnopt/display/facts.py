@@ -12,10 +12,10 @@ from jax.core import Tracer
 from fnopt.optim.state import State
 from fnopt.params import paths
 from fnopt.params.paths import PyTree
-from fnopt.params.summary import _count as count
+from fnopt.params.summary import counted
 from fnopt.sparse.rows import Rows
 
-_MOST_MEASURED = 2**28  # Values. A larger array may be a mapped file, which measuring would read from the disk.
+_MAX_MEASURED = 2**28  # Values. A larger array may be a mapped file, which measuring would read from the disk.
 
 
 def name(text: str) -> str:
@@ -68,7 +68,7 @@ def measurable(tree: PyTree) -> PyTree:
 
     def shape_if_costly(part: paths.AnyArray) -> paths.AnyArray | jax.ShapeDtypeStruct:
         remote = isinstance(part, jax.Array) and not isinstance(part, Tracer) and not part.is_fully_addressable
-        costly = remote or math.prod(part.shape) > _MOST_MEASURED
+        costly = remote or math.prod(part.shape) > _MAX_MEASURED
         return jax.ShapeDtypeStruct(part.shape, part.dtype) if costly else part
 
     return jax.tree.map(shape_if_costly, tree)
@@ -90,13 +90,14 @@ def placement(leaf: object) -> str:
     return f"shards of {leaf.sharding.shard_shape(leaf.shape)}"
 
 
-def reach(rows: Rows) -> str:
+def id_counts(rows: Rows) -> str:
     """How many ids point into how many rows."""
     ids = parts(rows)[0]
-    return f"{count(math.prod(ids.shape), 'id') if has_shape(ids) else brief(ids)} into {count(rows.num_rows, 'row')}"
+    count = counted(math.prod(ids.shape), "id") if has_shape(ids) else brief(ids)
+    return f"{count} into {counted(rows.num_rows, 'row')}"
 
 
-def governors(state: State) -> dict[str, tuple[str, ...]]:
+def stages_by_path(state: State) -> dict[str, tuple[str, ...]]:
     """The labels of the stages that apply to each path, its rule first. A state does not keep their order."""
     found: dict[str, tuple[str, ...]] = {}
     for label in sorted(state.slots, key=lambda label: ("lr_scale" not in state.stages[label], label)):
@@ -105,6 +106,6 @@ def governors(state: State) -> dict[str, tuple[str, ...]]:
     return dict(sorted(found.items()))
 
 
-def is_laid_out(state: State) -> bool:
+def has_state_layout(state: State) -> bool:
     """Whether a state has the dicts that `init` makes. As a prefix for `vmap` or `jit`, it need not."""
     return all(isinstance(field, Mapping) for field in state[1:])

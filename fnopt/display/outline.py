@@ -7,7 +7,7 @@ from typing import TypeVar
 from fnopt.display import facts
 
 Item = TypeVar("Item")
-_MOST_CHILDREN = 100
+_MAX_CHILDREN = 100
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,5 +56,5 @@ def by_path(
 
 def _shortened(lines: list[Line]) -> list[Line]:
     """The first lines and a count of the rest, which is an alert if it hides one."""
-    shown, hidden = lines[:_MOST_CHILDREN], lines[_MOST_CHILDREN:]
+    shown, hidden = lines[:_MAX_CHILDREN], lines[_MAX_CHILDREN:]
     return [*shown, Line(f"... {len(hidden):,} more", alert=any(line.alert for line in hidden))] if hidden else shown

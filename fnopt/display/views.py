@@ -1,11 +1,11 @@
-"""What is shown of each kind of object."""
+"""What is shown of each kind of object: `outline(value)` turns it into a tree of table rows, for any renderer."""
 
 import contextlib
 import dataclasses
 import functools
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
@@ -18,7 +18,8 @@ from fnopt.optim.stage import Stage
 from fnopt.optim.state import State
 from fnopt.params import paths
 from fnopt.params.packed import Packed, is_store
-from fnopt.params.summary import ArraySummary, Summary, format_bytes, summary
+from fnopt.params.paths import PyTree
+from fnopt.params.summary import ArraySummary, Summary, counted, format_bytes, summary
 from fnopt.params.tree import Params
 from fnopt.params.vocabulary import Vocabulary
 from fnopt.sparse.explain import Explanation, Finding
@@ -35,26 +36,26 @@ class _Entry(NamedTuple):
 
 
 @functools.singledispatch
-def outline(value: Any) -> Outline:
+def outline(value: object) -> Outline:
     raise TypeError(f"There is no view of {type(value).__name__}.")
 
 
 @outline.register
 def _params(params: Params) -> Outline:
-    return _arrays("Params", _entries(params), _ARRAY_COLUMNS)
+    return _array_outline("Params", _entries(params), _ARRAY_COLUMNS)
 
 
 @outline.register
 def _packed(packed: Packed) -> Outline:
-    view = _arrays("Packed", _entries(packed), ("shape", "dtype", "offset", "size", "norm", "note"))
-    return dataclasses.replace(view, caption=f"{view.caption}, in {facts.count(len(packed.buffers), 'buffer')}")
+    view = _array_outline("Packed", _entries(packed), ("shape", "dtype", "offset", "size", "norm", "note"))
+    return dataclasses.replace(view, caption=f"{view.caption}, in {counted(len(packed.buffers), 'buffer')}")
 
 
 @outline.register
 def _summary(table: Summary) -> Outline:
     rows = (dict[str, str](zip(table.columns, cells)) for cells in table.cells())
     entries = {path: _Entry(table[path], cells) for path, cells in zip(table, rows)}
-    return _arrays("Summary", entries, ("shape", "dtype", "size", "norm", "rms", "min", "max", "note"))
+    return _array_outline("Summary", entries, ("shape", "dtype", "size", "norm", "rms", "min", "max", "note"))
 
 
 @outline.register
@@ -62,34 +63,34 @@ def _rows(rows: Rows) -> Outline:
     ids, values = facts.parts(rows)
     if not facts.has_shape(rows):
         lines = [Line("ids", {"note": facts.brief(ids)}), Line("values", {"note": facts.brief(values)})]
-        return Outline("Rows", facts.reach(rows), _ARRAY_COLUMNS, lines)
+        return Outline("Rows", facts.id_counts(rows), _ARRAY_COLUMNS, lines)
     id_cells = {"shape": str(ids.shape), "dtype": "int32", "size": format_bytes(facts.stored_bytes(ids))}
-    dense = format_bytes(math.prod(rows.shape) * rows.dtype.itemsize)
-    whole = _array_line(_entry(rows))
-    note = whole.cells["note"].removeprefix("rows").removeprefix(", ")
+    dense_size = format_bytes(math.prod(rows.shape) * rows.dtype.itemsize)
+    table = _array_line(_entry(rows))
+    note = table.cells["note"].removeprefix("rows").removeprefix(", ")
     lines = [
-        Line("ids", id_cells | {"note": _touched(rows)}),
+        Line("ids", id_cells | {"note": _distinct_rows_note(rows)}),
         Line("values", {"shape": str(values.shape), "dtype": str(rows.dtype), "size": _bytes(values)}),
-        dataclasses.replace(whole, name="as a table", cells={**whole.cells, "size": dense, "note": note}),
+        dataclasses.replace(table, name="as a table", cells={**table.cells, "size": dense_size, "note": note}),
     ]
-    return Outline("Rows", f"{facts.reach(rows)}, {_bytes(rows)}", _ARRAY_COLUMNS, lines)
+    return Outline("Rows", f"{facts.id_counts(rows)}, {_bytes(rows)}", _ARRAY_COLUMNS, lines)
 
 
-def _touched(rows: Rows) -> str:
+def _distinct_rows_note(rows: Rows) -> str:
     ids = facts.parts(rows)[0]
     if not all(map(facts.is_readable, (ids, rows.values))) or ids.ndim != 1:
         return ""
     with eval_context():
-        return facts.count(facts.distinct_rows(rows).item(), "distinct row")
+        return counted(facts.distinct_rows(rows).item(), "distinct row")
 
 
 @outline.register
 def _explanation(explanation: Explanation) -> Outline:
-    def leaf(found: Finding) -> Line:
-        return Line("", {"shape": str(found.shape), "gradient": found.kind, "why": found.detail})
+    def leaf(finding: Finding) -> Line:
+        return Line("", {"shape": str(finding.shape), "gradient": finding.kind, "why": finding.detail})
 
     def tally(findings: list[Finding]) -> str:
-        sparse = sum(found.kind == "rows" for found in findings)
+        sparse = sum(finding.kind == "rows" for finding in findings)
         return f"{sparse:,} as rows, {len(findings) - sparse:,} dense"
 
     lines = by_path(explanation, leaf, lambda findings: {"why": tally(findings)})
@@ -103,17 +104,18 @@ def _vocabulary(vocabulary: Vocabulary) -> Outline:
     notes |= {name: f"{info[name]:,}" for name in ("admissions", "evictions")}
     first = [Line(str(row), {"value": f"{key!r:.80}"}) for row, key in zip(range(20), vocabulary)]
     lines = [Line(name, {"value": note}) for name, note in notes.items()]
-    caption = f"{len(vocabulary):,} of {facts.count(vocabulary.capacity, 'row')}, {format_bytes(int(info['bytes']))}"
+    caption = f"{len(vocabulary):,} of {counted(vocabulary.capacity, 'row')}, {format_bytes(int(info['bytes']))}"
     return Outline("Vocabulary", caption, ("value",), [*lines, Line("first rows", children=first, folded=True)])
 
 
 @outline.register
 def _optimizer(opt: Optimizer) -> Outline:
-    line = _node(opt._node)
-    return Outline("Optimizer", facts.count(len(opt._stages), "stage"), ("paths", "role", "settings"), [line])
+    line = _node_line(opt._node)
+    return Outline("Optimizer", counted(len(opt._stages), "stage"), ("paths", "role", "settings"), [line])
 
 
-def _node(node: nodes.Node) -> Line:
+def _node_line(node: nodes.Node) -> Line:
+    """A node of an optimizer's tree of combinators, with those below it."""
     match node:
         case Stage():
             settings = repr(node).removeprefix(node.kind)[1:-1]
@@ -121,70 +123,71 @@ def _node(node: nodes.Node) -> Line:
             known = node.kind != "from_optax"  # What an Optax member is depends on what follows it.
             return Line(facts.name(node.kind), {"role": role if known else "Optax", "settings": settings})
         case nodes.Chain(parts):
-            return Line("chain", children=[_node(part) for part in parts])
+            return Line("chain", children=[_node_line(part) for part in parts])
         case nodes.ByPath(routes):
-            routed = [(_node(inner), _patterns(pattern)) for pattern, inner in routes]
+            routed = [(_node_line(inner), _patterns(pattern)) for pattern, inner in routes]
             children = [dataclasses.replace(line, cells={**line.cells, "paths": text}) for line, text in routed]
             return Line("by_path", {"settings": "the first match wins"}, children)
         case nodes.Freeze(inner, pattern, rows):
-            some = f"{facts.count(int(rows.value.sum()), 'row')} of " if rows else ""
-            return Line("freeze", {"settings": f"frozen: {some}{_patterns(pattern)}"}, [_node(inner)])
+            some = f"{counted(int(rows.value.sum()), 'row')} of " if rows else ""
+            return Line("freeze", {"settings": f"frozen: {some}{_patterns(pattern)}"}, [_node_line(inner)])
         case nodes.Exact(inner):
-            return Line("exact", {"settings": "acts on every row at every step"}, [_node(inner)])
+            return Line("exact", {"settings": "acts on every row at every step"}, [_node_line(inner)])
         case nodes.Guarded(guard, inner):
-            return Line(guard.kind, {"settings": ", ".join(guard.settings())}, [_node(inner)])
+            return Line(guard.kind, {"settings": ", ".join(guard.settings())}, [_node_line(inner)])
 
 
-def _patterns(chooser: selection.Selector) -> str:
-    return selection.describe(chooser) if callable(chooser) else ", ".join(map(facts.name, chooser))
+def _patterns(selector: selection.Selector) -> str:
+    return selection.describe(selector) if callable(selector) else ", ".join(map(facts.name, selector))
 
 
 @outline.register
 def _state(state: State) -> Outline:
-    if not facts.is_laid_out(state):
-        return _arrays("State", _entries(state), _ARRAY_COLUMNS)
-    governed = facts.governors(state)
+    """A line for each parameter's slots and ledger, and a folded one for what the stages share."""
+    if not facts.has_state_layout(state):
+        return _array_outline("State", _entries(state), _ARRAY_COLUMNS)
+    stages_of = facts.stages_by_path(state)
 
-    def kept(path: str) -> dict[str, Any]:
-        slots = {label: state.slots[label][path] for label in governed[path]}
+    def state_of(path: str) -> dict[str, PyTree]:
+        slots = {label: state.slots[label][path] for label in stages_of[path]}
         return {"slots": slots, "ledger": state.ledgers.get(path)}
 
     def leaf(path: str) -> Line:
-        own = kept(path)
-        children = [_named_line(key, entry) for key, entry in _entries(own["slots"]).items()]
-        if own["ledger"] is not None:
-            children.append(Line("ledger", {"size": _bytes(own["ledger"]), "note": _pending(own["ledger"])}))
-        cells = {"stages": " + ".join(map(facts.name, governed[path])), "size": _bytes(own)}
+        parts = state_of(path)
+        children = [_named_line(key, entry) for key, entry in _entries(parts["slots"]).items()]
+        if parts["ledger"] is not None:
+            children.append(Line("ledger", {"size": _bytes(parts["ledger"]), "note": _ledger_note(parts["ledger"])}))
+        cells = {"stages": " + ".join(map(facts.name, stages_of[path])), "size": _bytes(parts)}
         return Line("", cells, children, folded=True, alert=any(child.alert for child in children))
 
     def group(members: list[str]) -> dict[str, str]:
-        rules = sorted({facts.name(governed[path][0]) for path in members})
-        return {"stages": ", ".join(rules), "size": _bytes([kept(path) for path in members])}
+        rules = sorted({facts.name(stages_of[path][0]) for path in members})
+        return {"stages": ", ".join(rules), "size": _bytes([state_of(path) for path in members])}
 
-    shared = [_shared(facts.name(label), own) for label, own in state.stages.items() if own]
-    lines = by_path({path: path for path in governed}, leaf, group)
-    lines.append(Line("(shared)", children=[*shared, _shared("log", state.log)], folded=True))
+    shared = [_scalars_line(facts.name(label), arrays) for label, arrays in state.stages.items() if arrays]
+    lines = by_path({path: path for path in stages_of}, leaf, group)
+    lines.append(Line("(shared)", children=[*shared, _scalars_line("log", state.log)], folded=True))
     return Outline("State", f"step {facts.scalar(state.step)}, {_bytes(state)}", ("stages", *_ARRAY_COLUMNS), lines)
 
 
-def _pending(ledger: Mapping[str, Any]) -> str:
+def _ledger_note(ledger: Mapping[str, jax.Array]) -> str:
     clock, settled = ledger["clock"], ledger["settled"]
     if not all(facts.is_readable(x) and not x.shape for x in (clock, settled)):
         return ""
     return "settled" if clock.item() == settled.item() else "idle steps pending"
 
 
-def _shared(name: str, tree: Any) -> Line:
+def _scalars_line(name: str, tree: PyTree) -> Line:
     leaves = paths.flatten(tree)[0]
-    lines = by_path(leaves, lambda leaf: Line("", {"note": facts.scalar(leaf)}), lambda own: {"size": _bytes(own)})
+    lines = by_path(leaves, lambda leaf: Line("", {"note": facts.scalar(leaf)}), lambda group: {"size": _bytes(group)})
     return Line(name, {"size": _bytes(tree)}, lines)
 
 
-def _bytes(tree: Any) -> str:
+def _bytes(tree: PyTree) -> str:
     return format_bytes(facts.stored_bytes(tree))
 
 
-def _entries(tree: Any) -> dict[str, _Entry]:
+def _entries(tree: PyTree) -> dict[str, _Entry]:
     """Every leaf by its path, and the arrays inside a packed tree by theirs."""
     found = {}
     for path, leaf in paths.flatten(tree, stop=lambda x: x is None or paths.is_sparse(x) or is_store(x))[0].items():
@@ -203,14 +206,14 @@ def _packed_entries(packed: Packed) -> dict[str, _Entry]:
     return {path: _Entry(arrays[path], {"offset": f"{offset:,}", **note}) for path, offset in packed.offsets.items()}
 
 
-def _entry(leaf: Any) -> _Entry:
+def _entry(leaf: object) -> _Entry:
     if not facts.has_shape(leaf):
         return _Entry(None, {"note": facts.brief(leaf)})
     array = summary(facts.measurable(leaf))[""]
     return _Entry(array, {"note": ", ".join(filter(None, [array.note, facts.placement(leaf)]))})
 
 
-def _arrays(title: str, entries: Mapping[str, _Entry], columns: tuple[str, ...]) -> Outline:
+def _array_outline(title: str, entries: Mapping[str, _Entry], columns: tuple[str, ...]) -> Outline:
     arrays = {path: entry.array for path, entry in entries.items() if entry.array}
     return Outline(title, Summary(arrays).totals(), columns, by_path(entries, _array_line, _group_cells))
 

@@ -104,9 +104,8 @@ class Exchange:
                 return program(*arrays[:-3], arrays[-3] + first, *arrays[-2:])
 
             def step(results: list[jax.Array], round_: _Round) -> list[jax.Array]:
-                term = gathered(
-                    LookupGradient(round_.received[:, None], self._all_to_all(take_rows(sums, round_.indices)))
-                )
+                values = self._all_to_all(take_rows(sums, round_.indices))
+                term = gathered(LookupGradient(round_.received[:, None], values))
                 due = None if idle is None else jnp.where((idle >= round_.low) & (idle < round_.high), idle - first, -1)
                 current = results[:written] or tables
                 new = self.local(operation, with_global_ids, current, RowGradient((term,), due, rows), *rest)

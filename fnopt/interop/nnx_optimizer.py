@@ -1,19 +1,26 @@
 """An optimizer for Flax NNX whose tables stay sparse."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from flax.typing import PathParts
+from jax.typing import ArrayLike
 
 from fnopt.optim.combinators import node_of
 from fnopt.optim.optimizer import Optimizer
 from fnopt.optim.state import State
 from fnopt.params.paths import Pattern, PyTree
-from fnopt.sparse.derive import Derivative, unpacked
+from fnopt.sparse.derive import Derivative, Loss, unpacked
 from fnopt.sparse.grad import gradient_only
+
+if TYPE_CHECKING:
+    import optax
+
+Model = TypeVar("Model")
 
 
 class NNXOptimizer(nnx.Pytree):
@@ -38,7 +45,9 @@ class NNXOptimizer(nnx.Pytree):
     [1.0, 0.5, 1.0]
     """
 
-    def __init__(self, model: Any, opt: Any, wrt: nnx.filterlib.Filter = nnx.Param) -> None:
+    def __init__(
+        self, model: object, opt: "Optimizer | optax.GradientTransformation", wrt: nnx.filterlib.Filter = nnx.Param
+    ) -> None:
         self.opt = nnx.static(opt if isinstance(opt, Optimizer) else Optimizer(node_of(opt, "NNXOptimizer")))
         self.wrt = nnx.static(wrt)
         state = self.opt.init(self._params(model))
@@ -52,11 +61,11 @@ class NNXOptimizer(nnx.Pytree):
 
     def value_and_grad(
         self,
-        f: Callable[..., Any],
+        f: Loss,
         has_aux: bool = False,
         sparse: Pattern | None = None,
         dense: Pattern | None = None,
-    ) -> Callable[..., tuple[Any, PyTree]]:
+    ) -> Callable[..., tuple[PyTree, PyTree]]:
         """As `nnx.value_and_grad` of `f(model, *args)`, but a table's gradient is `Rows`, and is read up to date.
 
         What `f` changes in the model or in its other arguments, such as batch statistics and random streams, stays
@@ -65,21 +74,22 @@ class NNXOptimizer(nnx.Pytree):
         derivative = Derivative(f, has_aux, sparse, dense, any_form=True)
         is_trained = nnx.filterlib.to_predicate(self.wrt)
 
-        def wrapped(model: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
-            self._params(model)
+        def wrapped(model: object, /, *args: Any, **kwargs: Any) -> tuple[PyTree, PyTree]:
+            self._params(model)  # Raises if it is not a model.
+            # The model is node 0. Other NNX objects among the arguments are split with it, since `f` may change them.
             leaves, structure = jax.tree.flatten((model, args, kwargs), is_leaf=lambda x: x is model or _is_stateful(x))
             nodes = {i: leaf for i, leaf in enumerate(leaves) if i == 0 or _is_stateful(leaf)}
             graph, trained, rest = nnx.split(nodes, lambda path, x: path[0] == 0 and is_trained(path[1:], x), ...)
 
-            def loss(params: PyTree, rest: PyTree) -> Any:
-                own = nnx.merge(graph, nnx.State({0: params}), rest, copy=True)
-                before = {path: jax.tree.leaves(x) for path, x in nnx.to_flat_state(nnx.state(own))}
-                model, args, kwargs = structure.unflatten(own.get(i, leaf) for i, leaf in enumerate(leaves))
+            def loss(params: PyTree, rest: PyTree) -> tuple[jax.Array, PyTree]:
+                merged = nnx.merge(graph, nnx.State({0: params}), rest, copy=True)
+                before = {path: jax.tree.leaves(x) for path, x in nnx.to_flat_state(nnx.state(merged))}
+                model, args, kwargs = structure.unflatten(merged.get(i, leaf) for i, leaf in enumerate(leaves))
                 output = unpacked(f(model, *args, **kwargs), has_aux)
-                return output[0], (output[1:], _changed(own, before))
+                return output[0], (output[1:], _changed_variables(merged, before))
 
-            both = self.opt._value_and_grad(dataclasses.replace(derivative, loss=loss, has_aux=True))
-            (value, (aux, changed)), grads = both(trained[0], self.state, rest)
+            value_and_grad_fn = self.opt._value_and_grad(dataclasses.replace(derivative, loss=loss, has_aux=True))
+            (value, (aux, changed)), grads = value_and_grad_fn(trained[0], self.state, rest)
             nnx.update(nodes, changed)
             return (value, *aux) if has_aux else value, grads
 
@@ -87,24 +97,24 @@ class NNXOptimizer(nnx.Pytree):
 
     def grad(
         self,
-        f: Callable[..., Any],
+        f: Loss,
         has_aux: bool = False,
         sparse: Pattern | None = None,
         dense: Pattern | None = None,
-    ) -> Callable[..., Any]:
+    ) -> Callable[..., PyTree]:
         """As `nnx.grad`. See `value_and_grad`."""
         return gradient_only(self.value_and_grad(f, has_aux, sparse, dense), has_aux)
 
-    def update(self, model: Any, grads: PyTree, /, **extra: Any) -> None:
+    def update(self, model: object, grads: PyTree, /, **extra: Any) -> None:
         """Take one step, changing the model and this optimizer. Keywords go to Optax members."""
-        self._write(model, *self.opt.update(self._params(model), grads, self.state, **extra))
+        self._store_in_model(model, *self.opt.update(self._params(model), grads, self.state, **extra))
         self.step[...] += 1
 
-    def settle(self, model: Any, *, donate: bool = False) -> None:
+    def settle(self, model: object, *, donate: bool = False) -> None:
         """Apply all pending idle steps to the model. Under `exact`, call it before you evaluate or export that."""
-        self._write(model, *self.opt.settle(self._params(model), self.state, donate=donate))
+        self._store_in_model(model, *self.opt.settle(self._params(model), self.state, donate=donate))
 
-    def settled(self, model: Any) -> Any:
+    def settled(self, model: Model) -> Model:
         """A copy of the model that is up to date, and stays valid when the model is donated."""
         copy, params = nnx.clone(model), self.opt.settled(self._params(model), self.state)
         nnx.update(copy, jax.tree.map(jnp.copy, nnx.state(model, nnx.Not(self.wrt))), params)
@@ -114,11 +124,11 @@ class NNXOptimizer(nnx.Pytree):
         """As `Optimizer.info`."""
         return self.opt.info(self.state)
 
-    def set_lr(self, lr: Any = None, scale: Any = 1.0, stage: str | None = None) -> None:
+    def set_lr(self, lr: ArrayLike | None = None, scale: ArrayLike = 1.0, stage: str | None = None) -> None:
         """As `Optimizer.set_lr`."""
         self._store(self.opt.set_lr(self.state, lr, scale, stage))
 
-    def _params(self, model: Any) -> PyTree:
+    def _params(self, model: object) -> PyTree:
         if isinstance(model, nnx.State) or not (params := nnx.state(model, self.wrt)):
             raise TypeError(
                 f"NNXOptimizer needs a model with variables that match wrt={self.wrt!r} as the first argument, but got "
@@ -126,7 +136,7 @@ class NNXOptimizer(nnx.Pytree):
             )
         return params
 
-    def _write(self, model: Any, params: PyTree, state: State) -> None:
+    def _store_in_model(self, model: object, params: PyTree, state: State) -> None:
         nnx.update(model, params)
         self._store(state)
 
@@ -134,18 +144,18 @@ class NNXOptimizer(nnx.Pytree):
         jax.tree.map(lambda variable, array: variable.set_value(array), self.opt_state, state, is_leaf=_is_variable)
 
 
-def _is_variable(node: Any) -> bool:
+def _is_variable(node: object) -> bool:
     return isinstance(node, nnx.Variable)
 
 
-def _is_stateful(node: Any) -> bool:
+def _is_stateful(node: object) -> bool:
     return isinstance(node, nnx.Pytree | nnx.Variable)
 
 
-def _changed(nodes: Any, before: dict[Any, list[Any]]) -> PyTree:
-    """Only the variables that were written to, since a frozen table would be copied if the loss returned it."""
+def _changed_variables(nodes: Mapping[int, object], before: Mapping[PathParts, list[jax.Array]]) -> PyTree:
+    """The variables that the loss wrote to. Returning the others too would copy each frozen table."""
 
-    def is_changed(path: Any, variable: Any) -> bool:
+    def is_changed(path: PathParts, variable: object) -> bool:
         return path not in before or list(map(id, jax.tree.leaves(variable))) != list(map(id, before[path]))
 
     return nnx.from_flat_state([(path, x) for path, x in nnx.to_flat_state(nnx.state(nodes)) if is_changed(path, x)])

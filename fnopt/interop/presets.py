@@ -24,54 +24,64 @@ from fnopt.rules.sgd import checked_momentum, exponentiated_gradient, sgd, veloc
 
 __all__ = ["clstm", "cslm", "dynet"]
 
+_Config = dict[str, Any]
+"""The hyperparameters of a DyNet trainer, by DyNet's names."""
+
 _CYCLE = {"learning_rate_min": 0.01, "learning_rate_max": 0.1, "step_size": 2000, "gamma": 1.0}
 _ADAM = {"learning_rate": 0.001, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8}
 
 
-def _cycle(h: Mapping[str, Any], first: Any) -> Callable[[Any], Any]:
+def _dynet_cycle(config: _Config, first_rate: float) -> Callable[[jax.Array], jax.Array]:
     """DyNet sets the rate after each step, so its cycle lags by one and the first step has its own rate."""
-    schedule = cyclical(h["learning_rate_min"], h["learning_rate_max"], h["step_size"], h["gamma"])
+    schedule = cyclical(config["learning_rate_min"], config["learning_rate_max"], config["step_size"], config["gamma"])
 
-    def lagging_cycle(step: Any) -> Any:
-        return jnp.where(step == 0, first, schedule(jnp.maximum(step - 1, 0)))
+    def lagging_cycle(step: jax.Array) -> jax.Array:
+        return jnp.where(step == 0, first_rate, schedule(jnp.maximum(step - 1, 0)))
 
     return lagging_cycle
 
 
-def _eg(h: Mapping[str, Any]) -> Optimizer:
-    if all(h[name] is None for name in _CYCLE):
-        return exponentiated_gradient(h["learning_rate"], h["momentum"])
-    cycle = _CYCLE | {"gamma": 0.0} | {name: h[name] for name in _CYCLE if h[name] is not None}
-    return exponentiated_gradient(_cycle(cycle, h["learning_rate"]), h["momentum"])
+def _dynet_eg(config: _Config) -> Optimizer:
+    """Exponentiated gradient. Its rate is cyclical if any of the settings of a cycle is given."""
+    if all(config[name] is None for name in _CYCLE):
+        return exponentiated_gradient(config["learning_rate"], config["momentum"])
+    cycle = _CYCLE | {"gamma": 0.0} | {name: config[name] for name in _CYCLE if config[name] is not None}
+    return exponentiated_gradient(_dynet_cycle(cycle, config["learning_rate"]), config["momentum"])
 
 
-def _adam_like(rule: Callable[..., Optimizer]) -> Callable[[Mapping[str, Any]], Optimizer]:
-    def build(h: Mapping[str, Any]) -> Optimizer:
-        stage: Any = rule(h["learning_rate"], h["beta1"], h["beta2"], h["eps"], eps_before_correction=True)._node
+def _adam_like(rule: Callable[..., Optimizer]) -> Callable[[_Config], Optimizer]:
+    """DyNet's Adam and AMSGrad add `eps` before the bias correction, and all parameters share one step count."""
+
+    def build(config: _Config) -> Optimizer:
+        lr, b1, b2, eps = (config[name] for name in ("learning_rate", "beta1", "beta2", "eps"))
+        stage: Any = rule(lr, b1, b2, eps, eps_before_correction=True)._node
         return Optimizer(dataclasses.replace(stage, one_count=True))
 
     return build
 
 
-_DYNET: dict[str, tuple[dict[str, Any], Callable[[Mapping[str, Any]], Optimizer]]] = {
-    "sgd": ({"learning_rate": 0.1}, lambda h: sgd(h["learning_rate"])),
-    "cyclical_sgd": (_CYCLE, lambda h: sgd(_cycle(h, h["learning_rate_min"]))),
+_DYNET: dict[str, tuple[_Config, Callable[[_Config], Optimizer]]] = {
+    "sgd": ({"learning_rate": 0.1}, lambda config: sgd(config["learning_rate"])),
+    "cyclical_sgd": (_CYCLE, lambda config: sgd(_dynet_cycle(config, config["learning_rate_min"]))),
     "momentum": (
         {"learning_rate": 0.01, "momentum": 0.9},
-        lambda h: sgd(h["learning_rate"], h["momentum"], lr_in_velocity=True),
+        lambda config: sgd(config["learning_rate"], config["momentum"], lr_in_velocity=True),
     ),
-    "adagrad": ({"learning_rate": 0.1, "eps": 1e-20}, lambda h: adagrad(h["learning_rate"], 0.0, h["eps"])),
+    "adagrad": (
+        {"learning_rate": 0.1, "eps": 1e-20},
+        lambda config: adagrad(config["learning_rate"], 0.0, config["eps"]),
+    ),
     "adadelta": (
         {"learning_rate": 1.0, "eps": 1e-6, "rho": 0.95},
-        lambda h: adadelta(h["learning_rate"], h["rho"], h["eps"]),
+        lambda config: adadelta(config["learning_rate"], config["rho"], config["eps"]),
     ),
     "rmsprop": (
         {"learning_rate": 0.001, "eps": 1e-8, "rho": 0.9},
-        lambda h: rmsprop(h["learning_rate"], h["rho"], h["eps"]),
+        lambda config: rmsprop(config["learning_rate"], config["rho"], config["eps"]),
     ),
     "adam": (_ADAM, _adam_like(adam)),
     "amsgrad": (_ADAM, _adam_like(amsgrad)),
-    "eg": ({"learning_rate": 0.1, "momentum": 0.9, **dict.fromkeys(_CYCLE)}, _eg),
+    "eg": ({"learning_rate": 0.1, "momentum": 0.9, **dict.fromkeys(_CYCLE)}, _dynet_eg),
 }
 
 
@@ -80,7 +90,7 @@ def dynet(
     clip: float | None = 5.0,
     weight_decay: float = 0.0,
     sparse: bool = True,
-    average: Any = None,
+    average: Optimizer | Mapping[str, Any] | None = None,
     **hyperparameters: Any,
 ) -> Optimizer:
     """One of DyNet's trainers, with the defaults of its Python interface.
@@ -116,7 +126,7 @@ def dynet(
     return chain(*stages) if clip is None else skip_nonfinite(chain(clip_by_global_norm(clip), *stages))
 
 
-def _dynet_average(average: Any) -> Optimizer:
+def _dynet_average(average: Optimizer | Mapping[str, Any]) -> Optimizer:
     if isinstance(average, Optimizer):
         return average
     keys = {"exponential": {"kind", "beta"}, "cumulative": {"kind"}}
@@ -166,7 +176,7 @@ def cslm(lr: hyper.Rate, batch_size: int, lr_coeff: hyper.Scalar = 1.0, **option
 
         param = param - lr_coeff * lr / sqrt(batch_size) * grad
 
-    `batch_size` is the configured size, also when a batch is shorter. `info` and `set_lr` speak of `lr`
+    `batch_size` is the configured size, also when a batch is shorter. `info` and `set_lr` refer to `lr`
     before it is scaled. For a coefficient per slot, give `lookup` a `grad_scale`.
 
     >>> opt, w = cslm(1.0, batch_size=4, lr_coeff=0.5), jnp.zeros(1)

@@ -37,11 +37,11 @@ def to_optax(opt: Optimizer) -> "optax.GradientTransformationExtraArgs":
     step = InPlace(functools.partial(updates_of, opt), models=2, results=2)
 
     def init(params: PyTree) -> State:
-        if type(params).__name__ == "_ParamsPlaceholder":
-            return _outline(opt, params)
-        return _state_of_nothing(opt) if _is_empty(params) else opt.init(params)
+        if type(params).__name__ == "_ParamsPlaceholder":  # From `optax.tree_map_params`.
+            return _placeholder_state(opt, params)
+        return _empty_state(opt) if _is_empty(params) else opt.init(params)
 
-    def update(updates: PyTree, state: Any, params: PyTree = None, **extra: Any) -> tuple[PyTree, State]:
+    def update(updates: PyTree, state: PyTree, params: PyTree = None, **extra: Any) -> tuple[PyTree, State]:
         if params is None:
             raise ValueError(
                 "A transformation from to_optax needs the parameters: call `tx.update(grads, state, params)`."
@@ -58,12 +58,12 @@ def _is_empty(params: PyTree) -> bool:
     return all(paths.is_array(leaf) and not paths.is_trainable(leaf) for leaf in dicts.flatten(params)[0])
 
 
-def _state_of_nothing(opt: Optimizer) -> State:
+def _empty_state(opt: Optimizer) -> State:
     return fresh(Plan(opt._stages, {}, frozenset(), (), jax.tree.structure(None)), {})
 
 
-def _outline(opt: Optimizer, placeholder: Any) -> State:
+def _placeholder_state(opt: Optimizer, placeholder: Any) -> State:
     """The state as `optax.tree_map_params` asks for it, with its placeholder for all that depends on the parameters."""
-    state = _state_of_nothing(opt)
-    stages = {label: placeholder if opt._stages[label].sees_paths else own for label, own in state.stages.items()}
+    state = _empty_state(opt)
+    stages = {label: placeholder if opt._stages[label].sees_paths else shared for label, shared in state.stages.items()}
     return state._replace(stages=stages, slots=placeholder, ledgers=placeholder)

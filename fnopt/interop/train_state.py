@@ -1,7 +1,7 @@
 """A training state for Flax Linen whose tables stay sparse."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 from flax import struct
@@ -10,7 +10,11 @@ from fnopt.optim.combinators import freeze, node_of
 from fnopt.optim.optimizer import Optimizer
 from fnopt.optim.state import State
 from fnopt.params.paths import PyTree
+from fnopt.sparse.derive import Loss
 from fnopt.sparse.grad import gradient_only
+
+if TYPE_CHECKING:
+    import optax
 
 _OVERWRITTEN = "_overwrite_with_gradient"
 """Flax's collection of float8 scales, whose gradients are their new values."""
@@ -40,25 +44,33 @@ class TrainState(struct.PyTreeNode):
     opt_state: State
 
     @classmethod
-    def create(cls, *, apply_fn: Callable[..., Any], params: PyTree, tx: Any, **kwargs: Any) -> Self:
+    def create(
+        cls,
+        *,
+        apply_fn: Callable[..., Any],
+        params: PyTree,
+        tx: "Optimizer | optax.GradientTransformation",
+        **kwargs: object,
+    ) -> Self:
         """A state at step 0. `kwargs` fill the fields of a subclass."""
         tx = tx if isinstance(tx, Optimizer) else Optimizer(node_of(tx, "TrainState.create"))
         tx = freeze(tx, f"{_OVERWRITTEN}/*") if _has_overwritten(params) else tx
         opt_state = tx.init(params)
-        return cls(step=opt_state.step + 0, apply_fn=apply_fn, params=params, tx=tx, opt_state=opt_state, **kwargs)
+        step = opt_state.step + 0  # A copy, since one buffer cannot be donated twice.
+        return cls(step=step, apply_fn=apply_fn, params=params, tx=tx, opt_state=opt_state, **kwargs)
 
-    def apply_gradients(self, *, grads: PyTree, **kwargs: Any) -> Self:
+    def apply_gradients(self, *, grads: PyTree, **kwargs: object) -> Self:
         """The state after one step. `kwargs` replace other fields."""
         params, opt_state = self.tx.update(self.params, grads, self.opt_state)
         params = params | {_OVERWRITTEN: grads[_OVERWRITTEN]} if _has_overwritten(params) else params
         return self.replace(step=self.step + 1, params=params, opt_state=opt_state, **kwargs)
 
-    def value_and_grad(self, f: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    def value_and_grad(self, f: Loss, **options: Any) -> Callable[..., tuple[PyTree, PyTree]]:
         """As `fnopt.value_and_grad`, but it reads rows up to date, which `exact` requires."""
-        both = self.tx.value_and_grad(f, **options)
-        return lambda params, /, *args, **kwargs: both(params, self.opt_state, *args, **kwargs)
+        value_and_grad_fn = self.tx.value_and_grad(f, **options)
+        return lambda params, /, *args, **kwargs: value_and_grad_fn(params, self.opt_state, *args, **kwargs)
 
-    def grad(self, f: Callable[..., Any], has_aux: bool = False, **options: Any) -> Callable[..., Any]:
+    def grad(self, f: Loss, has_aux: bool = False, **options: Any) -> Callable[..., PyTree]:
         """As `fnopt.grad`, but it reads rows up to date, which `exact` requires."""
         return gradient_only(self.value_and_grad(f, has_aux=has_aux, **options), has_aux)
 

@@ -1,10 +1,11 @@
-"""A step as Optax's updates: what it adds to each parameter.
+"""A step in the form of Optax's updates: what it adds to each parameter.
 
-The new value less the old would lose whatever rounding took, which is all of 1e-6 beside a weight of 100. So
-each stage is traced to find the term that it adds, and leaves that in a slot that lasts for the one step.
+Subtracting the old value from the new would lose small updates to rounding: in float32, 100 + 1e-6 is 100. So each
+stage is traced to find the term that it adds, and records that in a temporary slot.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -27,7 +28,7 @@ def updates_of(opt: Optimizer, params: PyTree, state: State, grads: PyTree, /, *
     """As `opt.update` under a trace, but with updates in place of the new parameters."""
     bound = opt._bind_state(params, state, "update")
     given = opt._restrict(bound, state, grads)
-    slots = {label: dict(own) for label, own in state.slots.items()}
+    slots = {label: dict(by_path) for label, by_path in state.slots.items()}
     leaves = {path: _recording(leaf) for path, leaf in bound.plan.leaves.items()}
     for path, leaf in leaves.items():
         array = bound.arrays[path]
@@ -48,7 +49,7 @@ def updates_of(opt: Optimizer, params: PyTree, state: State, grads: PyTree, /, *
     return paths.unflatten(bound.plan.structure, updates), state
 
 
-def _difference(new: Any, old: Any) -> Any:
+def _difference(new: jax.Array, old: jax.Array) -> PyTree:
     """In float32, so that adding it to a 16-bit parameter gives back the rounded result."""
     if not paths.is_trainable(old):
         return jnp.zeros_like(old) if paths.is_array(old) else None
@@ -57,7 +58,7 @@ def _difference(new: Any, old: Any) -> Any:
 
 
 def _recording(leaf: Leaf) -> Leaf:
-    """A 16-bit leaf is left alone: its update is to include the stochastic rounding."""
+    """The leaf with its stages wrapped in `_Recorder`. A 16-bit one is left, so its update includes the rounding."""
 
     def recording(use: Use) -> Use:
         writes = use.stage.phase in ("rule", "param") and not use.stage.follower
@@ -80,22 +81,26 @@ class _Recorder:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stage, name)
 
-    def apply(self, param: jax.Array, grad: Any, slots: Arrays, context: Any) -> tuple[jax.Array, Any, Arrays]:
-        own = {name: slot for name, slot in slots.items() if name not in (_ADDED, _REPLACED)}
-        term = _term(lambda param: self._stage.apply(param, grad, own, context)[0], param)
-        new, grad, own = self._stage.apply(param, grad, own, context)
+    def apply(
+        self, param: jax.Array, grad: jax.Array, slots: Arrays, context: Any
+    ) -> tuple[jax.Array, jax.Array, Arrays]:
+        stage_slots = {name: slot for name, slot in slots.items() if name not in (_ADDED, _REPLACED)}
+        term = _added_term(lambda param: self._stage.apply(param, grad, stage_slots, context)[0], param)
+        new, grad, stage_slots = self._stage.apply(param, grad, stage_slots, context)
         record = {_REPLACED: new != param} if term is None else {_ADDED: slots[_ADDED] + term}
-        return new, grad, slots | own | record
+        return new, grad, slots | stage_slots | record
 
 
-def _term(function: Any, param: jax.Array) -> jax.Array | None:
+def _added_term(function: Callable[[jax.Array], jax.Array], param: jax.Array) -> jax.Array | None:
     """`x`, if the function's last operation is `param + x` or `param - -x`."""
     jaxpr, constants = compat.opened(jax.make_jaxpr(function)(param))
     last = next((eqn for eqn in jaxpr.eqns if jaxpr.outvars[0] in eqn.outvars), None)
     if last is None or last.primitive not in (lax.add_p, lax.sub_p):
         return None
-    for own, other in [last.invars, last.invars[::-1]][: 1 + (last.primitive is lax.add_p)]:
-        if own is jaxpr.invars[0]:
-            [term] = compat.eval_jaxpr(jaxpr.replace(outvars=[other]), constants, param)
-            return term if last.primitive is lax.add_p else -term
-    return None
+    is_sum, (left, right) = last.primitive is lax.add_p, last.invars
+    if is_sum and left is not jaxpr.invars[0]:
+        left, right = right, left
+    if left is not jaxpr.invars[0]:
+        return None
+    [term] = compat.eval_jaxpr(jaxpr.replace(outvars=[right]), constants, param)
+    return term if is_sum else -term

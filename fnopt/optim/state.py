@@ -34,9 +34,11 @@ class State(NamedTuple):
     log: Arrays
 
     # A NamedTuple cannot inherit these from `Displayable`.
-    __repr__ = displayable.as_text
     _repr_html_ = displayable.as_html
     __treescope_repr__ = displayable.as_treescope
+
+    def __repr__(self) -> str:
+        return displayable.as_text(self)
 
 
 holds_only_arrays(State)

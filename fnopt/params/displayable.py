@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from fnopt.params.warning import warn
 
 
-def as_text(value: object, /) -> str:
+def as_text(value: object) -> str:
     """A `__repr__` that gives the shapes and dtypes of arrays in place of their entries."""
     with _failure_as_warning(value):
         from fnopt.display import text

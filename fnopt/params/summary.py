@@ -99,7 +99,7 @@ class Summary(Mapping[str, ArraySummary], Displayable):
 
     def totals(self) -> str:
         """The line under the table."""
-        return f"{_count(len(self), 'array')}, {_count(self.size, 'value')}, {format_bytes(self.bytes)}"
+        return f"{counted(len(self), 'array')}, {counted(self.size, 'value')}, {format_bytes(self.bytes)}"
 
     def __getitem__(self, path: str) -> ArraySummary:
         return self._arrays[path]
@@ -189,7 +189,8 @@ def _summarize(leaf: Any) -> ArraySummary:
     return dataclasses.replace(result, norm=norm, min=low, max=high) if low <= high else result
 
 
-def _count(number: int, noun: str) -> str:
+def counted(number: int, noun: str) -> str:
+    """A number with its noun, such as `1 row` or `2,000 rows`."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 

@@ -1,7 +1,7 @@
 """Arithmetic on trees of gradients that may hold `Rows`."""
 
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,21 +12,23 @@ from jax.typing import ArrayLike, DTypeLike
 from fnopt.engine.mesh import typed_like, untyped
 from fnopt.params import dicts, paths
 from fnopt.params.paths import PyTree
-from fnopt.sparse.rows import Rows, is_from_stored, is_rows, marked, terms_of, with_terms
+from fnopt.sparse.rows import Gradient, Rows, is_from_stored, is_rows, terms_of, with_stored_flag, with_terms
 from fnopt.sparse.stacked import unstacked
 
-_MOST_TERMS = 8  # Lookups that are kept apart are not copied, but each adds a test for every id.
+_MAX_TERMS = 8  # Separate terms are not copied into one array, but each costs a kernel a test for every id.
 
 
-def _map(on_rows: Callable[[Rows], Any], on_array: Callable[[Any], Any], tree: PyTree) -> PyTree:
-    def one(leaf: Any) -> Any:
+def _map(on_rows: Callable[[Rows], Gradient], on_array: Callable[[jax.Array], jax.Array], tree: PyTree) -> PyTree:
+    """Map over the gradients in a tree, and leave any other leaf as it is."""
+
+    def apply(leaf: Any) -> Any:
         return on_rows(leaf) if is_rows(leaf) else on_array(leaf) if _is_gradient(leaf) else leaf
 
     leaves, structure = dicts.flatten(tree, is_rows)
-    return structure.unflatten(map(one, leaves))
+    return structure.unflatten(map(apply, leaves))
 
 
-def _is_gradient(leaf: Any) -> bool:
+def _is_gradient(leaf: object) -> bool:
     return is_rows(leaf) or paths.is_trainable(leaf) or isinstance(leaf, float)
 
 
@@ -44,7 +46,7 @@ def concatenate(*parts: Rows) -> Rows:
     ids = jnp.concatenate([untyped(part.ids) for part in parts])
     rows = Rows(ids, jnp.concatenate([untyped(part.values) for part in parts]), parts[0].leading_shape)
     terms = [term for part in parts for term in terms_of(part)]
-    return rows if len(terms) > _MOST_TERMS else with_terms(rows, terms)
+    return rows if len(terms) > _MAX_TERMS else with_terms(rows, terms)
 
 
 def add(a: PyTree, b: PyTree) -> PyTree:
@@ -55,8 +57,8 @@ def add(a: PyTree, b: PyTree) -> PyTree:
     """
     (left, structure), (right, _) = (paths.flatten(x, lambda n: n is None or is_rows(n)) for x in (a, b))
     if left.keys() != right.keys():
-        odd = paths.listing(sorted(left.keys() ^ right.keys()))
-        raise ValueError(f"Cannot add trees with different paths: only one of them has {odd}.")
+        unmatched = paths.listing(sorted(left.keys() ^ right.keys()))
+        raise ValueError(f"Cannot add trees with different paths: only one of them has {unmatched}.")
     return paths.unflatten(structure, {path: _add(path, left[path], right[path]) for path in left})
 
 
@@ -71,9 +73,9 @@ def _add(path: str, a: Any, b: Any) -> Any:
         if a.ids.ndim != b.ids.ndim:
             raise ValueError(f"Cannot add the gradients of {path!r}: only one of them is a batch of Rows.")
         parts = (a, b) if a.leading_shape == b.leading_shape else (unstacked(a), unstacked(b))
-        return marked(concatenate(*parts), is_from_stored(a) or is_from_stored(b))
+        return with_stored_flag(concatenate(*parts), is_from_stored(a) or is_from_stored(b))
     if is_rows(a) or is_rows(b):
-        rows, array = (a, b) if is_rows(a) else (b, a)
+        rows, array = cast(tuple[Rows, jax.Array], (a, b) if is_rows(a) else (b, a))
         return array + typed_like(rows.to_dense(), array)
     return a + b
 
@@ -96,19 +98,18 @@ def scale(tree: PyTree, c: ArrayLike, dtype: DTypeLike | None = None) -> PyTree:
 
     def times(array: jax.Array) -> jax.Array:
         array = jnp.asarray(array)
-        wanted = array.dtype if dtype is None else dtype
-        return (array.astype(jnp.promote_types(paths.wide_dtype(array.dtype), paths.wide_dtype(wanted))) * c).astype(
-            wanted
-        )
+        result_dtype = array.dtype if dtype is None else dtype
+        wide = jnp.promote_types(paths.wide_dtype(array.dtype), paths.wide_dtype(result_dtype))
+        return (array.astype(wide) * c).astype(result_dtype)
 
     return _map(lambda rows: rows.with_values(times(rows.values)), times, tree)
 
 
-def gather_devices(array: jax.Array, axis_name: Hashable) -> jax.Array:
+def _all_gather(array: jax.Array, axis_name: Hashable) -> jax.Array:
     """Concatenate every device's array. Unlike `all_gather`'s, the result is typed as the same on all."""
     size = lax.axis_size(axis_name)
-    mine = (jnp.arange(size) == lax.axis_index(axis_name)).reshape(size, *[1] * array.ndim)
-    return lax.psum(jnp.where(mine, array[None], 0), axis_name).reshape(size * len(array), *array.shape[1:])
+    is_this_device = (jnp.arange(size) == lax.axis_index(axis_name)).reshape(size, *[1] * array.ndim)
+    return lax.psum(jnp.where(is_this_device, array[None], 0), axis_name).reshape(size * len(array), *array.shape[1:])
 
 
 def psum(grads: PyTree, axis_name: Hashable) -> PyTree:
@@ -117,9 +118,12 @@ def psum(grads: PyTree, axis_name: Hashable) -> PyTree:
     def merge(rows: Rows) -> Rows:
         if rows.ids.ndim > 1:
             return jax.vmap(merge)(rows)
-        return Rows(gather_devices(rows.ids, axis_name), gather_devices(rows.values, axis_name), rows.leading_shape)
+        return Rows(_all_gather(rows.ids, axis_name), _all_gather(rows.values, axis_name), rows.leading_shape)
 
-    return _map(lambda rows: marked(merge(rows), is_from_stored(rows)), lambda array: lax.psum(array, axis_name), grads)
+    def sum_rows(rows: Rows) -> Rows:
+        return with_stored_flag(merge(rows), is_from_stored(rows))
+
+    return _map(sum_rows, lambda array: lax.psum(array, axis_name), grads)
 
 
 def pmean(grads: PyTree, axis_name: Hashable) -> PyTree:

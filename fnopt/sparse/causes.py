@@ -1,4 +1,4 @@
-"""Saying in words why a gradient is dense."""
+"""The warnings and errors that say why a gradient is dense."""
 
 import linecache
 import math
@@ -10,30 +10,30 @@ from fnopt.compat import JaxprEqn
 from fnopt.params.paths import Pattern
 from fnopt.params.warning import warn
 from fnopt.sparse.notes import Cause, Noted
-from fnopt.sparse.rewrite import Use
+from fnopt.sparse.rewrite import AccessPattern
 
 _LARGE_ROWS, _LARGE_SIZE = 2**13, 2**16  # A dense step on a smaller table costs about as much as a batch's rows.
-_CURE = (
+_ADVICE = (
     "Apply that operation to the rows after they are looked up; in place of a penalty use weight decay, and in "
     "place of a full softmax, sampled rows"
 )
 
 
-def describe(gradient: Noted, use: Use, packed: bool = False) -> str:
+def describe(gradient: Noted, access: AccessPattern, packed: bool = False) -> str:
     """The operation and the source line that made a gradient dense."""
     if packed:
         return "it is a packed buffer"
-    if use.is_unused:
+    if access.is_unused:
         return "the loss does not depend on it"
-    eqn = use.cause or (gradient.note.eqn if isinstance(gradient.note, Cause) else None)
+    eqn = access.cause or (gradient.note.eqn if isinstance(gradient.note, Cause) else None)
     return _operation(eqn) if eqn else "it is used whole"
 
 
-def refusal(pattern: Pattern | None, path: str, gradient: Noted, use: Use, packed: bool) -> str:
+def not_sparse_message(pattern: Pattern | None, path: str, gradient: Noted, access: AccessPattern, packed: bool) -> str:
     """The message for a path in `sparse=` whose gradient is dense."""
     return (
-        f"sparse={pattern!r} matches {path!r}, but its gradient is dense: {describe(gradient, use, packed)}. Only "
-        f"lookups, and work on single rows before them, give rows. {_CURE}. Or leave the path out of sparse=."
+        f"sparse={pattern!r} matches {path!r}, but its gradient is dense: {describe(gradient, access, packed)}. Only "
+        f"lookups, and work on single rows before them, give rows. {_ADVICE}. Or leave the path out of sparse=."
     )
 
 
@@ -42,17 +42,20 @@ def is_large_table(rows: int, shape: tuple[int, ...]) -> bool:
     return rows >= _LARGE_ROWS and math.prod(shape) >= _LARGE_SIZE
 
 
-def warn_of_dense(path: str, shape: tuple[int, ...], gradient: Noted, use: Use, can_name: bool) -> None:
-    if use.is_unused:
-        why, cure = "no gradient reaches it", "Freeze it, or name it in sparse= to have it rest"
-    elif use.needs_naming and can_name:
-        why, cure = f"of {_operation(use.needs_naming)}", "Name it in sparse= to get its rows, as train_step does"
+def warn_of_dense(
+    path: str, shape: tuple[int, ...], gradient: Noted, access: AccessPattern, suggest_sparse: bool
+) -> None:
+    """Warn that a table is looked up, yet its gradient is dense."""
+    if access.is_unused:
+        why, advice = "no gradient reaches it", "Freeze it, or name it in sparse= to have it rest"
+    elif access.opt_in_cause and suggest_sparse:
+        why, advice = f"of {_operation(access.opt_in_cause)}", "Name it in sparse= to get its rows, as train_step does"
     else:
-        why, cure = f"of {describe(gradient, use)}", _CURE
+        why, advice = f"of {describe(gradient, access)}", _ADVICE
     warn(
         f"{repr(path) if path else 'The parameter'} of shape {shape} is looked up, but its gradient is dense because "
-        f"{why}. Each step then costs all {use.rows:,} rows, and a lazy rule moves the rows that the batch missed too, "
-        f"by momentum and decay. {cure}. To accept this without a warning, pass dense={path!r}."
+        f"{why}. Each step then costs all {access.rows:,} rows, and a lazy rule moves the rows that the batch missed "
+        f"too, by momentum and decay. {advice}. To accept this without a warning, pass dense={path!r}."
     )
 
 
@@ -61,18 +64,18 @@ def _operation(eqn: JaxprEqn) -> str:
 
 
 def location(eqn: JaxprEqn) -> str:
-    """The innermost line of the user's own code or, failing that, of a library other than JAX."""
-    own = str(Path(__file__).parents[1]) + os.sep
-    libraries = (own, *(sysconfig.get_path(name) for name in ("purelib", "stdlib")))
+    """An equation's source line: the innermost in the user's code or, failing that, in a library other than JAX."""
+    package = str(Path(__file__).parents[1]) + os.sep
+    libraries = (package, *(sysconfig.get_path(name) for name in ("purelib", "stdlib")))
     frames = eqn.source_info.traceback.frames if eqn.source_info.traceback else []
-    inside = []  # The frames called by the gradient transformation, not those that called it.
+    user_frames = []  # The frames called by the gradient transformation, not those that called it.
     for frame in frames:
-        if frame.file_name == own + os.path.join("sparse", "derive.py"):
+        if frame.file_name == package + os.path.join("sparse", "derive.py"):
             break
-        if not frame.file_name.startswith(own) and f"{os.sep}jax{os.sep}" not in frame.file_name:
-            inside.append(frame)
-    if not inside:
+        if not frame.file_name.startswith(package) and f"{os.sep}jax{os.sep}" not in frame.file_name:
+            user_frames.append(frame)
+    if not user_frames:
         return ""
-    frame = next((frame for frame in inside if not frame.file_name.startswith(libraries)), inside[0])
+    frame = next((frame for frame in user_frames if not frame.file_name.startswith(libraries)), user_frames[0])
     text = linecache.getline(frame.file_name, frame.line_num).strip()
     return f" at {os.path.basename(frame.file_name)}:{frame.line_num}" + (f" (`{text}`)" if text else "")

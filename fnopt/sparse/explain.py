@@ -1,6 +1,6 @@
 """`explain`: which gradients are rows, and why the others are not."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -9,8 +9,9 @@ from fnopt.params import paths
 from fnopt.params.displayable import Displayable
 from fnopt.params.paths import PyTree
 from fnopt.params.static import Jitted
+from fnopt.params.summary import counted
 from fnopt.sparse.causes import describe
-from fnopt.sparse.derive import Derivative, as_gradient, packed_paths
+from fnopt.sparse.derive import Derivative, Loss, as_gradient, packed_paths
 from fnopt.sparse.rows import Rows
 
 _ONLY_IF_NAMED = " (in grad, only with sparse=)"
@@ -41,14 +42,10 @@ class Explanation(Mapping[str, Finding], Displayable):
 
     def __repr__(self) -> str:
         width = max(map(len, self), default=0)
-        return "\n".join(f"{path:{width}}  {found.kind:5}  {found.detail}" for path, found in self.items())
+        return "\n".join(f"{path:{width}}  {finding.kind:5}  {finding.detail}" for path, finding in self.items())
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def explain(f: Callable[..., Any], params: PyTree, *args: Any, **kwargs: Any) -> Explanation:
+def explain(f: Loss, params: PyTree, *args: Any, **kwargs: Any) -> Explanation:
     """Say for each parameter whether `train_step` gives it rows, and if not, which line is responsible.
 
     Where `grad` gives those rows only for a path named in `sparse=`, the detail says so.
@@ -68,13 +65,13 @@ def explain(f: Callable[..., Any], params: PyTree, *args: Any, **kwargs: Any) ->
         derivative, packed, arrays = Derivative(loss, any_form=True), packed_paths(params), paths.arrays(params)
         run, usage, _ = derivative.interpret(derivative.program(params, args, kwargs), params, {})
         for path, item in run()[1].items():
-            use, shape = usage.of(path), arrays[path].shape
-            grad = as_gradient(item, use, shape)
+            access, shape = usage.of(path), arrays[path].shape
+            grad = as_gradient(item, access, shape)
             if isinstance(grad, Rows):
-                counts = f"{_count(len(grad.values), 'id')} into {_count(grad.num_rows, 'row')}"
-                findings[path] = Finding("rows", shape, counts + (_ONLY_IF_NAMED if use.needs_naming else ""))
+                counts = f"{counted(len(grad.values), 'id')} into {counted(grad.num_rows, 'row')}"
+                findings[path] = Finding("rows", shape, counts + (_ONLY_IF_NAMED if access.opt_in_cause else ""))
             else:
-                findings[path] = Finding("dense", shape, describe(item, use, path in packed))
+                findings[path] = Finding("dense", shape, describe(item, access, path in packed))
 
     Jitted(trace, models=1).trace(params, *args, **kwargs)
     return Explanation(findings)

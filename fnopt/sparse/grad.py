@@ -6,14 +6,14 @@ from typing import Any
 from fnopt.params import dicts, paths
 from fnopt.params.paths import Pattern, PyTree
 from fnopt.params.static import hide
-from fnopt.sparse.derive import Derivative
+from fnopt.sparse.derive import Derivative, Loss
 from fnopt.sparse.reuse import call_compiled
-from fnopt.sparse.rows import is_rows, marked
+from fnopt.sparse.rows import is_rows, with_stored_flag
 
 
 def value_and_grad(
-    f: Callable[..., Any], has_aux: bool = False, sparse: Pattern | None = None, dense: Pattern | None = None
-) -> Callable[..., tuple[Any, PyTree]]:
+    f: Loss, has_aux: bool = False, sparse: Pattern | None = None, dense: Pattern | None = None
+) -> Callable[..., tuple[PyTree, PyTree]]:
     """As `jax.value_and_grad` for the first argument, but a table's gradient is `Rows`.
 
     A gradient is `Rows` when every use of the parameter is a lookup along axis 0. Name a path in `sparse`
@@ -42,28 +42,30 @@ def value_and_grad(
 
     def finish(grads: PyTree) -> PyTree:
         leaves, structure = dicts.flatten(grads, is_rows)
-        return hide(structure.unflatten(marked(leaf, True) if is_rows(leaf) else leaf for leaf in leaves))
+        return hide(structure.unflatten(with_stored_flag(leaf, True) if is_rows(leaf) else leaf for leaf in leaves))
 
-    def compute(derivative: Derivative, params: PyTree, /, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
+    def compute(derivative: Derivative, params: PyTree, /, *args: Any, **kwargs: Any) -> tuple[PyTree, PyTree]:
         paths.warn_of_hidden_arrays(params)
         return derivative.evaluate(derivative.program(params, args, kwargs), params, {}, then=finish)
 
-    def wrapped(params: PyTree, /, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
+    def wrapped(params: PyTree, /, *args: Any, **kwargs: Any) -> tuple[PyTree, PyTree]:
         return call_compiled(compute, derivative, (params, *args), kwargs)
 
     return wrapped
 
 
 def grad(
-    f: Callable[..., Any], has_aux: bool = False, sparse: Pattern | None = None, dense: Pattern | None = None
-) -> Callable[..., Any]:
+    f: Loss, has_aux: bool = False, sparse: Pattern | None = None, dense: Pattern | None = None
+) -> Callable[..., PyTree]:
     """As `jax.grad` for the first argument, but a table's gradient is `Rows`. See `value_and_grad`."""
     return gradient_only(value_and_grad(f, has_aux, sparse, dense), has_aux)
 
 
-def gradient_only(both: Callable[..., tuple[Any, PyTree]], has_aux: bool) -> Callable[..., Any]:
-    def wrapped(params: PyTree, /, *args: Any, **kwargs: Any) -> Any:
-        output, grads = both(params, *args, **kwargs)
+def gradient_only(value_and_grad_fn: Callable[..., tuple[PyTree, PyTree]], has_aux: bool) -> Callable[..., PyTree]:
+    """Turn the result of a `value_and_grad` into that of the matching `grad`."""
+
+    def wrapped(params: PyTree, /, *args: Any, **kwargs: Any) -> PyTree:
+        output, grads = value_and_grad_fn(params, *args, **kwargs)
         return (grads, output[1]) if has_aux else grads
 
     return wrapped

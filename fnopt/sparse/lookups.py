@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Literal
 
 import jax
 import jax.core
@@ -15,12 +16,12 @@ from jax.typing import ArrayLike
 from fnopt.engine.indexing import along_rows, in_range, sum_by
 from fnopt.engine.mesh import mesh_of
 from fnopt.params.paths import wide_dtype
-from fnopt.sparse.rows import as_ids
+from fnopt.sparse.rows import Ids, as_ids
 
 
 def lookup(
     table: ArrayLike,
-    ids: Any,
+    ids: Ids,
     padding_id: int | None = None,
     grad_scale: ArrayLike | None = None,
     check: bool = False,
@@ -47,9 +48,9 @@ def lookup(
 
 def bag(
     table: ArrayLike,
-    ids: Any,
+    ids: Ids,
     weights: ArrayLike | None = None,
-    segments: Any = None,
+    segments: Ids | None = None,
     num_bags: int | None = None,
     combine: Literal["sum", "mean", "sqrtn", "max"] = "sum",
     padding_id: int | None = None,
@@ -62,7 +63,7 @@ def bag(
         ids: Integers. Without `segments`, the last axis is the bag.
         weights: One factor for each id.
         segments: The bag of each id, in any order. One outside `[0, num_bags)` is left out.
-        num_bags: How many bags `segments` speaks of.
+        num_bags: How many bags `segments` refers to.
         combine: `"mean"` divides the sum by the sum of the weights, and `"sqrtn"` by the root of the sum
             of their squares. Without `weights` each is 1.
         padding_id: An id that stands for nothing, as negative ids do.
@@ -77,8 +78,8 @@ def bag(
     factors = _per_id(1 if weights is None else weights, ids, "bag", "weights")
     dtype = wide_dtype(table.dtype)
     if not jnp.issubdtype(dtype, jnp.inexact):
-        is_whole = combine == "sum" and not jnp.issubdtype(factors.dtype, jnp.inexact)
-        dtype = jnp.result_type(dtype, factors if is_whole else float)
+        stays_integer = combine == "sum" and not jnp.issubdtype(factors.dtype, jnp.inexact)
+        dtype = jnp.result_type(dtype, factors if stays_integer else float)
     factors = factors.astype(dtype)
     if segments is None:
         if ids.ndim == 0 or num_bags is not None:
@@ -96,65 +97,65 @@ def bag(
         total = functools.partial(sum_by, segments, size=num_bags)
         largest = functools.partial(jax.ops.segment_max, segment_ids=segments, num_segments=num_bags)
 
-    real = in_range(ids, len(table))
-    factors = jnp.where(real, factors, 0)
+    is_valid = in_range(ids, len(table))
+    factors = jnp.where(is_valid, factors, 0)
     rows = _read(table, ids).astype(dtype)
     if weights is not None:
         rows = rows * along_rows(factors, rows.ndim)
     if combine == "max":
-        pooled = largest(jnp.where(along_rows(real, rows.ndim), rows, -jnp.inf))
-        pooled = jnp.where(along_rows(total(real.astype(dtype)) > 0, pooled.ndim), pooled, 0)
+        pooled = largest(jnp.where(along_rows(is_valid, rows.ndim), rows, -jnp.inf))
+        pooled = jnp.where(along_rows(total(is_valid.astype(dtype)) > 0, pooled.ndim), pooled, 0)
     else:
         pooled = total(rows)
     if combine in ("mean", "sqrtn"):
-        mass = total(factors if combine == "mean" else factors**2)
-        mass = jnp.where(mass == 0, 1, mass)
-        pooled = pooled / along_rows(mass if combine == "mean" else jnp.sqrt(mass), pooled.ndim)
+        divisor = total(factors if combine == "mean" else factors**2)
+        divisor = jnp.where(divisor == 0, 1, divisor)
+        pooled = pooled / along_rows(divisor if combine == "mean" else jnp.sqrt(divisor), pooled.ndim)
     return pooled.astype(table.dtype) if jnp.issubdtype(table.dtype, jnp.floating) else pooled
 
 
 def _table_and_ids(
-    owner: str, table: ArrayLike, ids: Any, padding_id: int | None, check: bool
+    caller: str, table: ArrayLike, ids: Ids, padding_id: int | None, check: bool
 ) -> tuple[jax.Array, jax.Array]:
-    """The ids are int32, with -1 for `padding_id`."""
-    table, narrow = jnp.asarray(table), as_ids(ids, owner)
+    """Check both arguments and make them arrays. The ids become int32, with -1 for `padding_id`."""
+    table, ids32 = jnp.asarray(table), as_ids(ids, caller)
     if table.ndim == 0:
-        raise ValueError(f"{owner} needs a table with an axis of rows, but got a scalar.")
+        raise ValueError(f"{caller} needs a table with an axis of rows, but got a scalar.")
     if padding_id is not None:
-        narrow = jnp.where(narrow == padding_id, -1, narrow)
+        ids32 = jnp.where(ids32 == padding_id, -1, ids32)
     if not check:
-        return table, narrow
+        return table, ids32
     if not any(isinstance(x, jax.core.Tracer) for x in (ids, padding_id)):
         given = np.asarray(ids)
-        _Check(owner, len(table))(given[given != padding_id])
-        return table, narrow
-    shape = jax.ShapeDtypeStruct(narrow.shape, narrow.dtype)
-    return table, jax.pure_callback(_Check(owner, len(table)), shape, narrow, vmap_method="expand_dims")
+        _RangeCheck(caller, len(table))(given[given != padding_id])
+        return table, ids32
+    shape = jax.ShapeDtypeStruct(ids32.shape, ids32.dtype)
+    return table, jax.pure_callback(_RangeCheck(caller, len(table)), shape, ids32, vmap_method="expand_dims")
 
 
 @dataclasses.dataclass(frozen=True)
-class _Check:
-    """Unlike a closure it equals the one in an earlier trace, whose compiled program is then reused."""
+class _RangeCheck:
+    """A callback that raises for an id past the end. Unlike a closure it compares by value, so `jit` caches hit."""
 
-    owner: str
+    caller: str
     num_rows: int
 
-    def __call__(self, ids: Any) -> np.ndarray:
+    def __call__(self, ids: Ids) -> np.ndarray:
         ids = np.asarray(ids)
-        if (past := ids[ids >= self.num_rows]).size:
+        if (too_large := ids[ids >= self.num_rows]).size:
             raise IndexError(
-                f"{self.owner} got id {past[0]}, but the table has {self.num_rows} rows, so ids must be below "
+                f"{self.caller} got id {too_large[0]}, but the table has {self.num_rows} rows, so ids must be below "
                 f"{self.num_rows}. Grow the table, or map unknown ids to -1."
             )
         return ids
 
 
-def _per_id(numbers: ArrayLike, ids: jax.Array, owner: str, name: str) -> jax.Array:
+def _per_id(numbers: ArrayLike, ids: jax.Array, caller: str, name: str) -> jax.Array:
     try:
         return jnp.broadcast_to(jnp.asarray(numbers), ids.shape)
     except ValueError:
         raise ValueError(
-            f"{owner} needs `{name}` to broadcast against the ids, but their shapes are "
+            f"{caller} needs `{name}` to broadcast against the ids, but their shapes are "
             f"{np.shape(numbers)} and {ids.shape}."
         ) from None
 
@@ -172,6 +173,6 @@ def _scale_gradient(rows: jax.Array, factor: jax.Array) -> jax.Array:
 
 
 @_scale_gradient.defjvp
-def _scale_gradient_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _scale_gradient_jvp(primals: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
     rows, factor = primals
     return rows, (tangents[0] * lax.stop_gradient(factor)).astype(rows.dtype)

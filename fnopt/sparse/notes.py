@@ -1,4 +1,4 @@
-"""What the interpreter knows about a value, beside the value itself."""
+"""The notes that the interpreter attaches to values: what it knows of each, beside the value itself."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,11 +10,13 @@ from fnopt.sparse.rows import Rows
 
 
 class Table(NamedTuple):
-    """The value is a parameter, and `read(ids)` gives its rows.
+    """The value is a parameter whose rows can be read without computing all of it.
 
-    If `stored`, the value already lies in memory and lookups may read it directly. Otherwise they must go
-    through `read`, so that the whole value is never computed. `pool(ids, weights)` gives the sums of bags of rows,
-    in at least float32, where a backend can add them up as it reads them.
+    Attributes:
+        read: Gives the rows for a vector of ids.
+        stored: The value is already in memory, so a lookup may read it directly. Otherwise it must go through `read`.
+        pool: `pool(ids, weights)` gives the sum of each bag of rows, in at least float32. It is None unless a backend
+            can add the rows up as it reads them.
     """
 
     read: Callable[[jax.Array], jax.Array]
@@ -23,9 +25,9 @@ class Table(NamedTuple):
 
 
 class Sparse(NamedTuple):
-    """The value is the sum of `parts`; with none it is zero.
+    """The value is the sum of `parts`. With none it is zero.
 
-    Inside a scan, `carry` is the position of the carried value that the parts are added to.
+    Inside a scan, `carry` is a token for the carried value that the parts are added to.
     """
 
     parts: tuple[Rows, ...] = ()
@@ -33,14 +35,14 @@ class Sparse(NamedTuple):
 
 
 class Cause(NamedTuple):
-    """The value is dense because of this equation. `zero` marks zeros that no lookup could add to."""
+    """The value is dense because of this equation. `zero` marks an array of zeros, which takes no blame in a sum."""
 
     eqn: JaxprEqn
     zero: bool = False
 
 
 class Gathered(NamedTuple):
-    """The value is whole rows `ids` of a table, each times its weight. Padding stands for a row of `fill`."""
+    """The value is the rows `ids` of a table, each times its weight. A negative id stands for a row of `fill`."""
 
     table: Table
     ids: jax.Array
@@ -49,7 +51,7 @@ class Gathered(NamedTuple):
 
 
 class BroadcastProduct(NamedTuple):
-    """The value is the product of `factors`, broadcast. Each has as many axes as the value."""
+    """The value is the product of `factors`, broadcast, as a bag's gradient is. Each factor has the value's rank."""
 
     factors: tuple[jax.Array, ...]
 

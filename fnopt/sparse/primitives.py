@@ -1,7 +1,6 @@
-"""How each first-order primitive passes notes on. A rule returns None where it knows nothing."""
+"""The interpreter's rules: the note on each primitive's result, given those on its operands, or None if unknown."""
 
 from collections.abc import Callable
-from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,7 @@ from jax import lax
 from jax.sharding import AbstractMesh
 
 from fnopt import compat
-from fnopt.compat import JaxprEqn, Literal, primitives
+from fnopt.compat import JaxprEqn, Literal, Primitive, primitives
 from fnopt.engine.indexing import in_range
 from fnopt.engine.mesh import mesh_of, retype, typed_like, untyped
 from fnopt.engine.program import LookupGradient
@@ -19,7 +18,7 @@ from fnopt.sparse import pooling
 from fnopt.sparse.arithmetic import psum
 from fnopt.sparse.notes import Cause, Gathered, Noted, Sparse, Table, parts_of
 from fnopt.sparse.rows import Rows, as_ids, real_values, with_terms
-from fnopt.sparse.stacked import named_rows
+from fnopt.sparse.stacked import dense_as_rows
 
 Mode = lax.GatherScatterMode
 RowFunction = Callable[[jax.Array], jax.Array]
@@ -35,17 +34,17 @@ def annotate(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array, is_table_size
     rule = _RULES.get(eqn.primitive) or (_device_sum if eqn.primitive.name in compat.DEVICE_SUMS else None)
     found = (rule and rule(eqn, inputs, value)) or _row_by_row(eqn, inputs, value)
     if not found and not is_table_sized:
-        found = pooling.follow(eqn, inputs, value)
+        found = pooling.track(eqn, inputs, value)
     return found or Noted(value, _blame(eqn, inputs))
 
 
 def _blame(eqn: JaxprEqn, inputs: list[Noted]) -> Cause:
-    """Sums and changes of layout pass the blame on to what made their operand dense."""
-    passive = (*_SUMS, *_ANNOTATIONS, lax.convert_element_type_p, lax.transpose_p)
+    """Why a result is dense. A sum or a change of layout passes on the cause of its operand."""
+    transparent = (*_SUMS, *_ANNOTATIONS, lax.convert_element_type_p, lax.transpose_p)
     if eqn.primitive is lax.reshape_p and np.shape(inputs[0].value)[:1] == eqn.params["new_sizes"][:1]:
-        passive += (lax.reshape_p,)
+        transparent += (lax.reshape_p,)
     causes = [item.note for item in inputs if isinstance(item.note, Cause) and not item.note.zero]
-    passes = eqn.primitive in passive or eqn.primitive.name in compat.SAME_VALUE | compat.DEVICE_SUMS
+    passes = eqn.primitive in transparent or eqn.primitive.name in compat.SAME_VALUE | compat.DEVICE_SUMS
     return causes[0] if causes and passes else Cause(eqn)
 
 
@@ -65,7 +64,7 @@ def _row_by_row(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted |
             if before and after and before != after:
                 return Noted(value, _on_other_axes(note, before, after))
             if isinstance(note, Table):
-                return Noted(value, note._replace(read=_then(note.read, _annotation(eqn)), pool=None))
+                return Noted(value, note._replace(read=_compose(note.read, _annotation_on_rows(eqn)), pool=None))
             return Noted(value, _map_parts(note, untyped))
         if isinstance(note, Sparse) and note.carry is None and (function := _linear_function(eqn, inputs, index)):
             return Noted(value, _map_parts(note, function))
@@ -81,7 +80,7 @@ def _on_other_axes(note: Table | Sparse, before: AbstractMesh, after: AbstractMe
     if isinstance(note, Sparse):
         with jax.sharding.use_abstract_mesh(before):
             ids = [part.ids for part in note.parts]
-        parts = (Rows(retype(own, after), retype(p.values, after), p.num_rows) for own, p in zip(ids, note.parts))
+        parts = (Rows(retype(i, after), retype(part.values, after), part.num_rows) for i, part in zip(ids, note.parts))
         return note._replace(parts=tuple(parts))
 
     def read(ids: jax.Array) -> jax.Array:
@@ -92,11 +91,11 @@ def _on_other_axes(note: Table | Sparse, before: AbstractMesh, after: AbstractMe
     return note._replace(read=read)
 
 
-def _annotation(eqn: JaxprEqn) -> RowFunction:
+def _annotation_on_rows(eqn: JaxprEqn) -> RowFunction:
     return lax.stop_gradient if eqn.primitive.name == "stop_gradient" else lambda rows: rows
 
 
-def _then(read: RowFunction, function: RowFunction) -> RowFunction:
+def _compose(read: RowFunction, function: RowFunction) -> RowFunction:
     return lambda ids: function(read(ids))
 
 
@@ -107,7 +106,7 @@ def _map_parts(note: Sparse, function: RowFunction) -> Sparse:
 def _linear_function(eqn: JaxprEqn, inputs: list[Noted], index: int) -> RowFunction | None:
     """What the equation does to any block of rows of operand `index`, if it is linear and alike for all rows."""
     primitive = eqn.primitive
-    result, *operands = (cast(jax.ShapeDtypeStruct, var.aval) for var in (*eqn.outvars, *eqn.invars))
+    result, *operands = (compat.array_type(var) for var in (*eqn.outvars, *eqn.invars))
     if not jnp.issubdtype(result.dtype, jnp.inexact):
         return None
     if primitive is lax.convert_element_type_p:
@@ -134,25 +133,28 @@ def _permutes(eqn: JaxprEqn) -> bool:
 
 
 def _row_ids(indices: jax.Array, column: int, num_rows: int, clamp: bool) -> jax.Array:
+    """The row that each index of a gather or scatter names, as a vector. `column` is the row's place in an index."""
     ids = as_ids(indices[..., column], "A lookup").reshape(-1)
     return jnp.clip(ids, 0, num_rows - 1) if clamp else ids
 
 
-def _into_block(indices: jax.Array, column: int, real: jax.Array) -> jax.Array:
-    """Point each index at its own row of a block, or past the block where it was out of range."""
-    own = jnp.where(real, jnp.arange(len(real), dtype=jnp.int32), len(real)).reshape(*indices.shape[:-1], 1)
-    chosen = lax.broadcasted_iota(jnp.int32, indices.shape, indices.ndim - 1) == column
-    return jnp.where(chosen, own, as_ids(indices, "A lookup"))
+def _into_block(indices: jax.Array, column: int, is_valid: jax.Array) -> jax.Array:
+    """Redirect index `i` to row `i` of a block with one row for each, or past the block if it was out of range."""
+    size = len(is_valid)
+    positions = jnp.where(is_valid, jnp.arange(size, dtype=jnp.int32), size).reshape(*indices.shape[:-1], 1)
+    is_row_column = lax.broadcasted_iota(jnp.int32, indices.shape, indices.ndim - 1) == column
+    return jnp.where(is_row_column, positions, as_ids(indices, "A lookup"))
 
 
 def _gather(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted | None:
+    """A lookup in a table. If the table is not stored, its rows are read into a block, which is gathered from."""
     (table, note), (indices, _) = inputs
     axes, params = eqn.params["dimension_numbers"], eqn.params
     if not isinstance(note, Table) or not value.size:
         return None
     if 0 not in axes.start_index_map or params["slice_sizes"][0] != 1:
         return None
-    if (rows := pooling.gathered(eqn, note, table, indices, value)) or note.stored:
+    if (rows := pooling.fused_gather(eqn, note, table, indices, value)) or note.stored:
         return rows
     if params["slice_sizes"][1:] != table.shape[1:] and indices.size > indices.shape[-1] * len(table):
         return None  # Whole rows for all these ids would be more than the table.
@@ -163,8 +165,8 @@ def _gather(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted | Non
     return Noted(typed_like(lax.gather(note.read(ids), local, axes, params["slice_sizes"], **options), value))
 
 
-def _merged(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted | None:
-    """A stack of tables with its leading axes merged lies in the same memory."""
+def _merge_stack(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted | None:
+    """A stack of tables is still a stored table once its leading axes are merged, since that moves no memory."""
     table, note = inputs[0]
     is_stack = isinstance(note, Table) and note.stored and 0 < value.ndim < table.ndim
     return pooling.stored_table(value) if is_stack else None
@@ -175,8 +177,8 @@ def _dynamic_slice(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Note
     if not isinstance(note, Table) or note.stored or len(value) != 1:
         return None
     row = note.read(_row_ids(jnp.asarray(first)[None], 0, len(table), clamp=True))
-    corner = [jnp.zeros_like(first), *(start.value for start in starts)]
-    return Noted(typed_like(lax.dynamic_slice(row, corner, value.shape, allow_negative_indices=False), value))
+    origin = [jnp.zeros_like(first), *(start.value for start in starts)]
+    return Noted(typed_like(lax.dynamic_slice(row, origin, value.shape, allow_negative_indices=False), value))
 
 
 # Writing rows
@@ -189,20 +191,21 @@ def _zeros(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted | None
 
 
 def _scatter_add(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted | None:
+    """The transpose of a gather: it adds one more `Rows` to a sparse sum."""
     (_, note), (indices, _), (updates, _) = inputs
     axes, mode = eqn.params["dimension_numbers"], eqn.params["mode"]
     if not isinstance(note, Sparse) or 0 not in axes.scatter_dims_to_operand_dims:
         return None
     indices, updates = untyped(jnp.asarray(indices)), untyped(jnp.asarray(updates))
     sizes = iter(updates.shape[axis] for axis in axes.update_window_dims)
-    single = (*axes.inserted_window_dims, *axes.operand_batching_dims)
-    window = tuple(1 if axis in single else next(sizes) for axis in range(value.ndim))
+    collapsed = (*axes.inserted_window_dims, *axes.operand_batching_dims)
+    window = tuple(1 if axis in collapsed else next(sizes) for axis in range(value.ndim))
     if window[0] != 1:
         return None
 
     column = axes.scatter_dims_to_operand_dims.index(0)
     ids = _row_ids(indices, column, len(value), clamp=mode == Mode.CLIP)
-    shape, terms = (len(ids), *value.shape[1:]), None
+    shape, term = (len(ids), *value.shape[1:]), None
     if window[1:] == value.shape[1:] or not len(ids):
         last = range(updates.ndim - len(axes.update_window_dims), updates.ndim)
         values = jnp.moveaxis(updates, axes.update_window_dims, tuple(last)).reshape(shape)
@@ -210,36 +213,38 @@ def _scatter_add(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted 
             if other != column and mode != Mode.CLIP:
                 ids = jnp.where(indices[..., other].reshape(-1) == 0, ids, -1)
         if updates.shape == indices.shape[:-1] + shape[1:] and tuple(axes.update_window_dims) == tuple(last):
-            terms = pooling.as_terms(ids.reshape(indices.shape[:-1]), inputs[2]) or _as_sharded(eqn, inputs, value)
+            term = pooling.lookup_gradient(ids.reshape(indices.shape[:-1]), inputs[2])
+            term = term or _sharded_gradient(eqn, inputs, value)
     elif len(ids) > len(value):  # Whole rows for all these ids would be more than the table.
         dense = lax.scatter_add(jnp.zeros(value.shape, value.dtype), indices, updates, axes, mode=mode)
-        return Noted(value, note._replace(parts=(*note.parts, named_rows(dense, ids))))
+        return Noted(value, note._replace(parts=(*note.parts, dense_as_rows(dense, ids))))
     else:
         local = _into_block(indices, column, in_range(ids, len(value)))
         values = lax.scatter_add(jnp.zeros(shape, value.dtype), local, updates, axes, mode=mode)
     part = Rows(ids, values, len(value))
-    return Noted(value, note._replace(parts=(*note.parts, with_terms(part, [terms]) if terms else part)))
+    return Noted(value, note._replace(parts=(*note.parts, with_terms(part, [term]) if term else part)))
 
 
-def _as_sharded(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> LookupGradient | None:
-    """Under explicit axes `Rows` are replicated. These terms for whole rows stay where they were computed."""
+def _sharded_gradient(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> LookupGradient | None:
+    """Under Explicit axes, a scatter's updates still sharded by example. `Rows` alone would replicate them."""
     indices, updates = (jnp.asarray(item.value) for item in inputs[1:])
     mesh = mesh_of(updates)
-    if not (mesh and mesh.explicit_axes and indices.shape[-1] == 1 and pooling.is_split_by_example(indices, updates)):
+    if not (mesh and mesh.explicit_axes and indices.shape[-1] == 1 and pooling.is_sharded_by_example(indices, updates)):
         return None
     ids = _row_ids(indices, 0, len(value), clamp=eqn.params["mode"] == Mode.CLIP)
     return LookupGradient(ids[:, None], updates.reshape(len(ids), *value.shape[1:]))
 
 
 def _dynamic_update_slice(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted | None:
+    """The transpose of `table[i]`: one row written into zeros."""
     table, (update, _), (first, _), *starts = inputs
     if parts_of(table) != () or len(update) != 1:
         return None
     row = untyped(jnp.asarray(update))
     if row.shape[1:] != value.shape[1:]:
-        corner = [jnp.zeros_like(first), *(start.value for start in starts)]
+        origin = [jnp.zeros_like(first), *(start.value for start in starts)]
         blank = jnp.zeros((1, *value.shape[1:]), value.dtype)
-        row = lax.dynamic_update_slice(blank, row, corner, allow_negative_indices=False)
+        row = lax.dynamic_update_slice(blank, row, origin, allow_negative_indices=False)
     ids = _row_ids(jnp.asarray(first)[None], 0, len(value), clamp=True)
     return Noted(value, Sparse((Rows(ids, row, len(value)),)))
 
@@ -273,7 +278,7 @@ def _reduce_sum(eqn: JaxprEqn, inputs: list[Noted], value: jax.Array) -> Noted |
     return Noted(typed_like(total, value), Cause(eqn))
 
 
-_RULES: dict[Any, Callable[[JaxprEqn, list[Noted], jax.Array], Noted | None]] = {
+_RULES: dict[Primitive, Callable[[JaxprEqn, list[Noted], jax.Array], Noted | None]] = {
     lax.gather_p: _gather,
     lax.dynamic_slice_p: _dynamic_slice,
     lax.broadcast_in_dim_p: _zeros,
@@ -281,6 +286,6 @@ _RULES: dict[Any, Callable[[JaxprEqn, list[Noted], jax.Array], Noted | None]] = 
     lax.dynamic_update_slice_p: _dynamic_update_slice,
     lax.add_p: _add,
     primitives.add_jaxvals_p: _add,
-    lax.reshape_p: _merged,
+    lax.reshape_p: _merge_stack,
     lax.reduce_sum_p: _reduce_sum,
 }

@@ -1,22 +1,23 @@
-"""Compiling a gradient that is called without `jit`, where the dense one would really be computed.
+"""Compiling a gradient that is called without `jit`, and reusing the compiled program.
 
-The loss is traced at every call, as by `jax.grad`, so it never sees an old value. Only compiled programs are kept.
+Run eagerly, the interpreter would compute each dense gradient, which only the compiler can remove. The loss is still
+traced at every call, as by `jax.grad`, so it never sees a stale captured value. The cache is keyed by the jaxpr.
 """
 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from fnopt import compat
-from fnopt.compat import Literal
+from fnopt.compat import AnyJaxpr, Jaxpr, Literal, Var
 from fnopt.params import casting
 from fnopt.params.objects import Atom
-from fnopt.params.paths import is_array
+from fnopt.params.paths import PyTree, is_array
 from fnopt.params.static import hide, reveal, trace_with
 from fnopt.sparse.derive import Derivative
 from fnopt.sparse.numbers import with_numbers_as_inputs
@@ -24,13 +25,15 @@ from fnopt.sparse.numbers import with_numbers_as_inputs
 _NEEDS_ANOTHER_TYPE = (TypeError, AttributeError, jax.errors.JAXIndexError)
 
 
-def call_compiled(function: Callable[..., Any], derivative: Derivative, args: Any, kwargs: Any) -> Any:
+def call_compiled(
+    function: Callable[..., PyTree], derivative: Derivative, args: Sequence[PyTree], kwargs: Mapping[str, PyTree]
+) -> PyTree:
     """Call `function(derivative, *args, **kwargs)` under `jit`. It is compiled unless a recent call had its trace."""
     if compat.is_staging():
         return reveal(jax.jit(lambda: hide(function(derivative, *args, **kwargs)))())
     derivative = dataclasses.replace(derivative, loss=with_numbers_as_inputs(derivative.loss))
 
-    def gradient(*args: Any, **kwargs: Any) -> Any:
+    def gradient(*args: Any, **kwargs: Any) -> PyTree:
         return hide(function(derivative, *args, **kwargs))
 
     program, types, leaves = _trace(gradient, args, kwargs)
@@ -38,21 +41,26 @@ def call_compiled(function: Callable[..., Any], derivative: Derivative, args: An
         casting.warn_of_wrapping(where, array)
     jaxpr, constants = compat.with_constants_as_arguments(program)
     inputs = [*constants, *leaves]
-    run = _compiled(_Program(jaxpr, any(map(compat.may_be_differentiated, inputs))))
+    run = _compiled(_CacheKey(jaxpr, any(map(compat.may_be_differentiated, inputs))))
     return reveal(jax.tree.structure(types).unflatten(run(*inputs)))
 
 
-def _trace(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Trace the arrays, and pass all else as it is.
+def _trace(
+    function: Callable[..., PyTree], args: Sequence[PyTree], kwargs: Mapping[str, PyTree]
+) -> tuple[AnyJaxpr, PyTree, list[jax.Array]]:
+    """Trace a function for the arrays among its arguments, and pass the rest as they are.
 
-    Failing that, the loss may want NumPy's own arrays, as `jax.grad` passes them, or traced numbers, as `jit` does.
+    If that fails, the loss may need NumPy arrays untraced, as `jax.grad` passes them, or numbers traced, as `jit` does.
+    So both are tried before the first error is raised. Returns what `trace_with` does.
     """
 
-    def tracing(is_traced: Callable[[Any], bool], args: Any = args, kwargs: Any = kwargs) -> Any:
-        def is_known(leaf: Any) -> bool:
+    def tracing(
+        is_traced: Callable[[object], bool], args: PyTree = args, kwargs: PyTree = kwargs
+    ) -> tuple[AnyJaxpr, PyTree, list[jax.Array]]:
+        def is_static(leaf: object) -> bool:
             return not isinstance(leaf, jax.Array) and (not is_traced(leaf) or casting.would_wrap(leaf))
 
-        return trace_with(is_known, function, args, kwargs)
+        return trace_with(is_static, function, args, kwargs)
 
     try:
         return tracing(_has_axes)
@@ -66,52 +74,53 @@ def _trace(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     raise failure
 
 
-def _has_axes(leaf: Any) -> bool:
+def _has_axes(leaf: object) -> bool:
     return isinstance(leaf, np.ndarray) and leaf.ndim > 0
 
 
-def _with_largest_int_as_float(tree: Any) -> Any:
+def _with_largest_int_as_float(tree: PyTree) -> PyTree:
     largest = max((abs(leaf) for leaf in jax.tree.leaves(tree) if type(leaf) is int), default=0)
     is_exact = largest <= 2**53
     return jax.tree.map(lambda x: float(x) if is_exact and type(x) is int and abs(x) == largest else x, tree)
 
 
-class _Program:
+class _CacheKey:
     """A jaxpr that equals another only if they compute the same function of their inputs.
 
-    Custom derivative rules are new objects in every trace, so they count only if it will be differentiated again.
+    Custom derivative rules are new objects in every trace. So they are compared only `with_rules`, which is for a
+    gradient that may itself be differentiated.
     """
 
-    def __init__(self, jaxpr: Any, with_rules: bool) -> None:
+    def __init__(self, jaxpr: Jaxpr, with_rules: bool) -> None:
         self.jaxpr, self._with_rules = jaxpr, with_rules
-        self._key = self._form(jaxpr)
+        self._key = self._jaxpr_key(jaxpr)
 
     def __hash__(self) -> int:
         return hash(self._key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Program) and self._key == other._key
+        return isinstance(other, _CacheKey) and self._key == other._key
 
-    def _form(self, jaxpr: Any) -> Hashable:
-        numbers: dict[Any, Hashable] = {var: i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
-        form: list[Any] = [len(jaxpr.constvars), *(var.aval for var in numbers)]
+    def _jaxpr_key(self, jaxpr: Jaxpr) -> Hashable:
+        var_ids: dict[Var, Hashable] = {var: i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
+        key: list[Hashable] = [len(jaxpr.constvars), *(var.aval for var in var_ids)]
 
-        def atoms(found: list[Any]) -> Hashable:
-            return tuple((x.aval, self._value_form(x.val)) if isinstance(x, Literal) else numbers[x] for x in found)
+        def atoms(operands: Sequence[compat.Atom]) -> Hashable:
+            return tuple((x.aval, self._value_key(x.val)) if isinstance(x, Literal) else var_ids[x] for x in operands)
 
         for eqn in jaxpr.eqns:
             params = eqn.params if self._with_rules else compat.evaluated_params(eqn)
-            form.append((eqn.primitive, atoms(eqn.invars), self._value_form(tuple(params.items())), repr(eqn.ctx)))
-            numbers |= {var: (len(form), i) for i, var in enumerate(eqn.outvars)}
-        return (*form, atoms(jaxpr.outvars))
+            key.append((eqn.primitive, atoms(eqn.invars), self._value_key(tuple(params.items())), repr(eqn.ctx)))
+            var_ids |= {var: (len(key), i) for i, var in enumerate(eqn.outvars)}
+        return (*key, atoms(jaxpr.outvars))
 
-    def _value_form(self, value: Any) -> Hashable:
+    def _value_key(self, value: Any) -> Hashable:
         if compat.is_jaxpr(value):
             jaxpr, constants = compat.opened(value)
-            return self._form(jaxpr), self._value_form(tuple(constants))
+            return self._jaxpr_key(jaxpr), self._value_key(tuple(constants))
         if type(value) in (tuple, list):
-            return tuple(map(self._value_form, value))
-        if isinstance(value, jax.Array):  # It is immutable, and `self.jaxpr` keeps any other from its address.
+            return tuple(map(self._value_key, value))
+        if isinstance(value, jax.Array):  # It is immutable, and `self.jaxpr` keeps it alive, so its id is not reused.
             return jax.Array, id(value)
         if hasattr(type(value), "__array__"):
             array = np.asarray(value)
@@ -120,8 +129,8 @@ class _Program:
 
 
 @functools.lru_cache(maxsize=32)
-def _compiled(program: _Program) -> Callable[..., Any]:
-    def gradient(*inputs: Any) -> list[Any]:
-        return compat.eval_jaxpr(program.jaxpr, [], *inputs)
+def _compiled(key: _CacheKey) -> Callable[..., list[jax.Array]]:
+    def gradient(*inputs: jax.Array) -> list[jax.Array]:
+        return compat.eval_jaxpr(key.jaxpr, [], *inputs)
 
     return jax.jit(gradient)

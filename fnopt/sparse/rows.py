@@ -4,9 +4,9 @@ import functools
 import math
 import operator
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -22,14 +22,17 @@ from fnopt.engine.program import LookupGradient
 from fnopt.params.displayable import Displayable, as_text
 from fnopt.params.paths import SparseArray, is_array, is_trainable, wide_dtype
 
+Ids = ArrayLike | Sequence[Any]
+"""Integer ids as a caller gives them: a number, an array, or nested lists."""
 
-def _not_random(*args: Any) -> NoReturn:
+
+def _not_random(*args: object) -> NoReturn:
     raise TypeError("Row ids are not random keys.")
 
 
-# Ids are held as PRNG keys are, so that `jax.tree.map` arithmetic raises instead of adding them up. The tag
-# appears in JAX's message.
-_OPAQUE = define_prng_impl(
+# `Rows` stores its ids with a custom PRNG key dtype, since JAX refuses arithmetic on keys. `jax.tree.map(jnp.add, a,
+# b)` then raises instead of adding up the ids, and JAX's message shows the tag.
+_ID_KEYS = define_prng_impl(
     key_shape=(1,),
     seed=_not_random,
     split=_not_random,
@@ -40,11 +43,11 @@ _OPAQUE = define_prng_impl(
 )
 
 
-def _opaque(ids: jax.Array) -> jax.Array:
-    return jax.random.wrap_key_data(ids.astype(jnp.uint32)[..., None], impl=_OPAQUE)
+def _as_keys(ids: jax.Array) -> jax.Array:
+    return jax.random.wrap_key_data(ids.astype(jnp.uint32)[..., None], impl=_ID_KEYS)
 
 
-def _no_operator(*args: Any) -> NoReturn:
+def _no_operator(*args: object) -> NoReturn:
     raise TypeError(
         "Rows has no arithmetic operators, and is not an array. Use fnopt.add and fnopt.scale, apply it with "
         "`opt.update`, or make it an array as large as the table with fnopt.to_dense."
@@ -56,7 +59,10 @@ _OPTAX_FUNCTIONS = frozenset({"global_norm", "tree_norm", "tree_cast", "tree_cas
 
 
 def _refuse_optax(frame: FrameType | None) -> None:
-    """Raise if one of Optax's functions had JAX flatten `Rows`. Nothing later in its call runs any code of ours."""
+    """Raise a clear error if one of `_OPTAX_FUNCTIONS` is flattening `Rows`.
+
+    It inspects the stack, because flattening is the only time that such a function runs fnopt's code.
+    """
     while frame and (module := frame.f_globals.get("__name__", "")).startswith(("jax.", "optax.")):
         if module.startswith("optax.") and frame.f_code.co_name in _OPTAX_FUNCTIONS:
             raise TypeError(
@@ -67,24 +73,27 @@ def _refuse_optax(frame: FrameType | None) -> None:
         frame = frame.f_back
 
 
-def as_ids(ids: Any, owner: str) -> jax.Array:
-    """Integer ids as int32. One too large for that stays out of range, on its own side."""
-    ids = ids if is_array(ids) else np.asarray(ids) if np.size(ids) else np.zeros(np.shape(ids), np.int32)
+def as_ids(ids: Any, caller: str) -> jax.Array:
+    """Integer ids as int32. Those that do not fit saturate, so they stay out of range. Errors name `caller`."""
+    if not is_array(ids):
+        ids = np.asarray(ids) if np.size(ids) else np.zeros(np.shape(ids), np.int32)  # NumPy makes `[]` float.
     if not jnp.issubdtype(ids.dtype, jnp.integer):
         raise TypeError(
-            f"{owner} needs integer ids, but got {ids.dtype}. Keep ids as integers from the start: float32 "
+            f"{caller} needs integer ids, but got {ids.dtype}. Keep ids as integers from the start: float32 "
             "cannot tell them apart above 2**24."
         )
-    own, int32 = np.iinfo(ids.dtype), np.iinfo(np.int32)
-    if own.max > int32.max:
-        ids = ids.clip(ids.dtype.type(max(own.min, int32.min)), ids.dtype.type(int32.max))
+    limits, int32 = np.iinfo(ids.dtype), np.iinfo(np.int32)
+    if limits.max > int32.max:
+        ids = ids.clip(ids.dtype.type(max(limits.min, int32.min)), ids.dtype.type(int32.max))
     return jnp.asarray(ids.astype(np.int32))
 
 
 class _FromStored(tuple[int, ...]):
-    """The leading shape in the structure of a gradient taken with no optimizer's state, and so from stored rows.
+    """A leading shape that flags a gradient from `fnopt.grad`, which reads tables as they are stored.
 
-    It passes through `jit` with the structure, which still equals that of any other `Rows` of the table.
+    Under `exact` stored rows may be out of date, so the optimizer needs to know. As a part of the pytree's structure
+    the flag survives `jit`. As a tuple it equals the plain shape, so flagged and unflagged `Rows` have the same
+    structure.
     """
 
 
@@ -106,7 +115,7 @@ class Rows(SparseArray, Displayable):
     _leading: tuple[int, ...]
     values: jax.Array
 
-    def __init__(self, ids: Any, values: Any, num_rows: int | tuple[int, ...]) -> None:
+    def __init__(self, ids: Ids, values: ArrayLike | Sequence[Any], num_rows: int | tuple[int, ...]) -> None:
         ids, values, leading = as_ids(ids, "Rows"), jnp.asarray(values), _as_shape(num_rows)
         if values.shape[: ids.ndim] != ids.shape:
             raise ValueError(
@@ -119,9 +128,9 @@ class Rows(SparseArray, Displayable):
             values = values.astype(float)
         if ids.ndim != 1:
             ids, values = ids.reshape(-1), values.reshape(ids.size, *values.shape[ids.ndim :])
-        self._fill(_opaque(ids), values, leading)
+        self._set_fields(_as_keys(ids), values, leading)
 
-    def _fill(self, ids: Any, values: Any, leading: tuple[int, ...]) -> None:
+    def _set_fields(self, ids: jax.Array, values: ArrayLike, leading: tuple[int, ...]) -> None:
         for name, value in (("_ids", ids), ("_terms", ()), ("values", values), ("_leading", leading)):
             object.__setattr__(self, name, value)
 
@@ -156,7 +165,7 @@ class Rows(SparseArray, Displayable):
 
     def coalesce(self) -> "Rows":
         """The same gradient with each id once, in increasing order. Padding keeps the length the same."""
-        return marked(_coalesce(self, self.dtype), is_from_stored(self))
+        return with_stored_flag(_coalesce(self, self.dtype), is_from_stored(self))
 
     def entries(self) -> jax.Array:
         return _coalesce(self, wide_dtype(self.dtype)).values
@@ -170,13 +179,13 @@ class Rows(SparseArray, Displayable):
     def __repr__(self) -> str:
         return as_text(self)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError("Rows is immutable. Make a new one with Rows(ids, values, num_rows).")
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _unpickle, (self.ids, self.values, self.leading_shape)
 
-    def tree_flatten_with_keys(self) -> tuple[Iterable[Any], tuple[int, ...]]:
+    def tree_flatten_with_keys(self) -> tuple[Iterable[tuple[object, jax.Array]], tuple[int, ...]]:
         _refuse_optax(sys._getframe().f_back)
         return ((GetAttrKey("ids"), self._ids), (GetAttrKey("values"), self.values)), self._leading
 
@@ -184,8 +193,12 @@ class Rows(SparseArray, Displayable):
     def tree_unflatten(cls, num_rows: int | tuple[int, ...], children: Iterable[Any]) -> "Rows":
         rows = object.__new__(cls)
         ids, values = children
-        rows._fill(ids, values, _as_shape(num_rows))
+        rows._set_fields(ids, values, _as_shape(num_rows))
         return rows
+
+
+Gradient = jax.Array | Rows
+"""The gradient of one parameter."""
 
 
 def _as_shape(num_rows: int | tuple[int, ...]) -> tuple[int, ...]:
@@ -193,18 +206,19 @@ def _as_shape(num_rows: int | tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _unpickle(ids: jax.Array, values: jax.Array, num_rows: int | tuple[int, ...]) -> Rows:
-    return Rows.tree_unflatten(num_rows, (_opaque(ids), values))
+    return Rows.tree_unflatten(num_rows, (_as_keys(ids), values))
 
 
-def is_rows(node: Any) -> bool:
+def is_rows(node: object) -> TypeGuard[Rows]:
     return isinstance(node, Rows)
 
 
-def is_from_stored(node: Any) -> bool:
+def is_from_stored(node: object) -> bool:
+    """Whether this is `Rows` that was computed without the optimizer's state. See `_FromStored`."""
     return isinstance(node, Rows) and isinstance(node._leading, _FromStored)
 
 
-def marked(rows: Rows, from_stored: bool) -> Rows:
+def with_stored_flag(rows: Rows, from_stored: bool) -> Rows:
     """The same gradient, for which `is_from_stored` gives `from_stored`."""
     if from_stored == is_from_stored(rows):
         return rows
@@ -212,19 +226,22 @@ def marked(rows: Rows, from_stored: bool) -> Rows:
 
 
 def with_terms(rows: Rows, terms: Iterable[LookupGradient]) -> Rows:
-    """The same gradient, which remembers a cheaper form until it is changed or flattened."""
-    noted = rows.with_values(rows.values)
-    object.__setattr__(noted, "_terms", tuple(terms))
-    return noted
+    """The same gradient, which also carries the gradient of each lookup that it sums.
+
+    Those are cheaper for the engine, since a bag has one row for all its ids. Changing or flattening `Rows` drops them.
+    """
+    copy = rows.with_values(rows.values)
+    object.__setattr__(copy, "_terms", tuple(terms))
+    return copy
 
 
 def terms_of(rows: Rows) -> tuple[LookupGradient, ...]:
-    """The gradient as terms whose ids, flattened in turn, are `rows.ids`."""
+    """The gradients of the lookups that `rows` sums. Their ids, flattened and concatenated, are `rows.ids`."""
     return rows._terms or (LookupGradient(rows.ids[:, None], rows.values),)
 
 
 def real_values(rows: Rows) -> jax.Array:
-    """The values with zeros for padding, whose own values may be anything, NaN included."""
+    """The values, with zeros in place of those of padding, which may be anything, even NaN."""
     return jnp.where(along_rows(in_range(rows.ids, rows.num_rows), rows.values.ndim), rows.values, 0)
 
 
@@ -239,7 +256,7 @@ def _to_dense(rows: Rows) -> jax.Array:
 @functools.partial(jax.jit, static_argnums=1)
 def _coalesce(rows: Rows, dtype: np.dtype) -> Rows:
     if rows._ids.ndim > 1:
-        return jax.vmap(lambda one: _coalesce(one, dtype))(rows)
-    ids, places = distinct(replicate(rows.ids), rows.num_rows)
-    summed = sum_by(places, replicate(rows.values).astype(wide_dtype(dtype)), len(ids))
+        return jax.vmap(lambda example: _coalesce(example, dtype))(rows)
+    ids, positions = distinct(replicate(rows.ids), rows.num_rows)
+    summed = sum_by(positions, replicate(rows.values).astype(wide_dtype(dtype)), len(ids))
     return Rows(ids, summed.astype(dtype), rows.leading_shape)

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +13,9 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from fnopt.sparse.lookups import lookup
-from fnopt.sparse.rows import as_ids
+from fnopt.sparse.rows import Ids, as_ids
 
-_LEADING_BITS = 9  # Of a rank drawn in float32. Over the ranks that share them, chances differ by under 0.4%.
+_LEADING_BITS = 9  # Drawn in float32. Ranks that share them differ in probability by under 0.4%.
 
 
 class Sampler(abc.ABC):
@@ -38,7 +37,7 @@ class Sampler(abc.ABC):
             )
         return self._draw(key, shape), functools.partial(self.log_q, draws=shape[-1])
 
-    def log_q(self, ids: Any, draws: ArrayLike = 1) -> jax.Array:
+    def log_q(self, ids: Ids, draws: ArrayLike = 1) -> jax.Array:
         """The log of each id's expected count in so many draws."""
         return self._log_probability(as_ids(ids, "log_q")) + jnp.log(draws)
 
@@ -55,7 +54,7 @@ class _LogUniform(Sampler):
     num_classes: int
 
     def _draw(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-        """A float32 has too few values to reach each of a million ranks, so the low bits are drawn apart."""
+        """A float32 has too few values to reach each of a million ranks, so the low bits are drawn separately."""
         coarse, fine = jax.random.split(key)
         rank = jnp.exp(jax.random.uniform(coarse, shape, jnp.float32) * math.log1p(self.num_classes))
         rank = jnp.clip(rank.astype(jnp.int32), 1, self.num_classes)
@@ -84,7 +83,7 @@ def log_uniform_sampler(num_classes: int) -> Sampler:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Unigram(Sampler):
-    """Walker's alias method: pick a class evenly, then `keep` it or take its `alias`."""
+    """Walker's alias method: pick a class uniformly, then `keep` it or take its `alias`."""
 
     keep: jax.Array
     alias: jax.Array
@@ -117,16 +116,18 @@ def unigram_sampler(counts: ArrayLike, power: float = 1.0) -> Sampler:
     if not 0 <= power < math.inf:
         raise ValueError(f"unigram_sampler needs power to be finite and at least 0, such as 0.75, but got {power}.")
     weights = np.where(counts > 0, (counts / counts.max()) ** power, 0)
-    chances = weights / weights.sum()
-    logs = np.log(chances, out=np.full_like(chances, -np.inf), where=chances > 0)
-    keep, alias = _alias_table(chances * len(chances))
+    probabilities = weights / weights.sum()
+    logs = np.log(probabilities, out=np.full_like(probabilities, -np.inf), where=probabilities > 0)
+    keep, alias = _alias_table(probabilities * len(probabilities))
     return _Unigram(jnp.asarray(keep, float), jnp.asarray(alias, jnp.int32), jnp.asarray(logs, float))
 
 
 def _alias_table(shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For shares whose mean is 1. Deficits are laid end to end beside the surpluses, which needs no loop.
+    """Walker's `keep` and `alias` arrays, for probabilities that are scaled to a mean of 1.
 
-    A small class is filled by the large one beside which its deficit starts. What that overdraws, the next makes up.
+    It needs no loop: the deficits of the classes below 1 and the surpluses of the others are each summed cumulatively.
+    A small class is filled by the large one in whose surplus its deficit starts. If that takes the large class below 1,
+    the next large class fills it in turn.
     """
     is_large = shares >= min(1, shares.max())
     small, large = np.flatnonzero(~is_large), np.flatnonzero(is_large)

@@ -1,7 +1,6 @@
 """A softmax over a few rows of an output table."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.core
@@ -11,14 +10,14 @@ from jax.typing import ArrayLike
 
 from fnopt.params.paths import wide_dtype
 from fnopt.sparse.lookups import lookup
-from fnopt.sparse.rows import as_ids
+from fnopt.sparse.rows import Ids, as_ids
 
 
 def sampled_softmax(
     table: ArrayLike,
     queries: ArrayLike,
-    labels: Any,
-    negatives: Any,
+    labels: Ids,
+    negatives: Ids,
     *,
     bias: ArrayLike | None = None,
     log_q: Callable[[jax.Array], ArrayLike] | None = None,
@@ -59,45 +58,45 @@ def sampled_softmax(
 
     def logits(ids: jax.Array) -> jax.Array:
         axes = "...d,nd->...n" if ids.ndim == 1 else "...d,...nd->...n"
-        found = jnp.einsum(axes, queries, lookup(table, ids), preferred_element_type=dtype)
+        scores = jnp.einsum(axes, queries, lookup(table, ids), preferred_element_type=dtype)
         offset = jnp.zeros_like(ids, dtype) if bias is None else lookup(bias, ids).astype(dtype)
         offset -= 0 if log_q is None else _correction(log_q, ids, dtype)
-        return found + jax.lax.broadcast_to_rank(offset, found.ndim)
+        return scores + jax.lax.broadcast_to_rank(offset, scores.ndim)
 
     negatives = _unsharded(negatives) if negatives.ndim == 1 else negatives
-    own, others = labels[..., None], jax.lax.broadcast_to_rank(negatives, queries.ndim)
-    competes = (own >= 0) & (others >= 0) & ((others != own) | (not remove_hits))
+    positives, candidates = labels[..., None], jax.lax.broadcast_to_rank(negatives, queries.ndim)
+    competes = (positives >= 0) & (candidates >= 0) & ((candidates != positives) | (not remove_hits))
     if negatives.shape[:-1] == labels.shape:  # The negatives of padding touch no row.
         negatives = jnp.where(competes, negatives, -1)
-    margins = jnp.where(competes, logits(negatives) - logits(own), -jnp.inf)
-    loss = jax.nn.logsumexp(jnp.concatenate([jnp.zeros_like(own, dtype), margins], axis=-1), axis=-1)
-    return jnp.where(_past_the_end(own, len(table)) | _past_the_end(others, len(table)), jnp.nan, loss)
+    margins = jnp.where(competes, logits(negatives) - logits(positives), -jnp.inf)
+    loss = jax.nn.logsumexp(jnp.concatenate([jnp.zeros_like(positives, dtype), margins], axis=-1), axis=-1)
+    return jnp.where(_past_the_end(positives, len(table)) | _past_the_end(candidates, len(table)), jnp.nan, loss)
 
 
 def _correction(log_q: Callable[[jax.Array], ArrayLike], ids: jax.Array, dtype: np.dtype) -> jax.Array:
-    found = jnp.asarray(log_q(jnp.maximum(ids, 0)), dtype)
-    if found.shape not in (ids.shape, ()):
+    correction = jnp.asarray(log_q(jnp.maximum(ids, 0)), dtype)
+    if correction.shape not in (ids.shape, ()):
         raise ValueError(
             f"sampled_softmax needs `log_q` to give one number for each id, but for ids of shape {ids.shape} it "
-            f"gave shape {found.shape}. It is called on the labels too."
+            f"gave shape {correction.shape}. It is called on the labels too."
         )
-    return jax.lax.stop_gradient(jnp.where(ids >= 0, found, 0))
+    return jax.lax.stop_gradient(jnp.where(ids >= 0, correction, 0))
 
 
 def _unsharded(ids: jax.Array) -> jax.Array:
-    """Under explicit axes, in-batch negatives cannot be split over the devices that the queries are."""
+    """Replicate shared negatives. Under Explicit axes they cannot be sharded over the same devices as the queries."""
     sharding = jax.typeof(ids).sharding
     return jax.sharding.reshard(ids, sharding.update(spec=jax.P())) if any(sharding.spec) else ids
 
 
 def _past_the_end(ids: jax.Array, classes: int) -> jax.Array:
-    past = (ids >= classes).any(-1)
-    if not isinstance(past, jax.core.Tracer) and past.any():
+    is_past = (ids >= classes).any(-1)
+    if not isinstance(is_past, jax.core.Tracer) and is_past.any():
         raise IndexError(
             f"sampled_softmax got id {ids.max()}, but the table has {classes} rows. Give the sampler the table's "
             "number of rows, and use -1 for padding."
         )
-    return past
+    return is_past
 
 
 def _check_shapes(

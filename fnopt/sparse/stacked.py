@@ -1,4 +1,4 @@
-"""Row gradients that name only a part of each row on axis 0, as that of a stack of tables does."""
+"""Converting `Rows` for a stack of tables, such as `[features, rows, width]`, whose ids span several leading axes."""
 
 import math
 
@@ -15,10 +15,10 @@ def stacked(rows: Rows, shape: tuple[int, ...]) -> Rows:
     return rows if len(leading) == 1 else with_terms(Rows(rows.ids, rows.values, leading), terms_of(rows))
 
 
-def named_rows(dense: jax.Array, ids: jax.Array) -> Rows:
-    """A dense gradient that touches the rows `ids`. For more ids than rows it is the smaller form."""
-    is_named = at(jnp.zeros(len(dense), bool), ids, "set", True)
-    return Rows(jnp.where(is_named, jnp.arange(len(dense), dtype=jnp.int32), -1), dense, len(dense))
+def dense_as_rows(dense: jax.Array, ids: jax.Array) -> Rows:
+    """A dense gradient as `Rows` that touch only the rows `ids`. It is the smaller form if ids outnumber rows."""
+    is_touched = at(jnp.zeros(len(dense), bool), ids, "set", True)
+    return Rows(jnp.where(is_touched, jnp.arange(len(dense), dtype=jnp.int32), -1), dense, len(dense))
 
 
 def unstacked(rows: Rows) -> Rows:
@@ -28,9 +28,9 @@ def unstacked(rows: Rows) -> Rows:
         return rows
     if rows.ids.ndim > 1:
         return jax.vmap(unstacked)(rows)
-    size, found = math.prod(inner), in_range(rows.ids, rows.num_rows)
-    ids = jnp.where(found, rows.ids // size, -1)
+    size, is_valid = math.prod(inner), in_range(rows.ids, rows.num_rows)
+    ids = jnp.where(is_valid, rows.ids // size, -1)
     if len(ids) > count:
-        return named_rows(rows.to_dense(), ids)
-    places = jnp.where(found, jnp.arange(len(ids), dtype=jnp.int32) * size + rows.ids % size, -1)
-    return Rows(ids, Rows(places, rows.values, (len(ids), *inner)).to_dense(), count)
+        return dense_as_rows(rows.to_dense(), ids)
+    positions = jnp.where(is_valid, jnp.arange(len(ids), dtype=jnp.int32) * size + rows.ids % size, -1)
+    return Rows(ids, Rows(positions, rows.values, (len(ids), *inner)).to_dense(), count)

@@ -3,23 +3,23 @@
 import collections
 import enum
 from collections.abc import Hashable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fnopt import compat
-from fnopt.compat import jaxprs_in_params, primitives
+from fnopt.compat import AnyJaxpr, jaxprs_in_params, primitives
+from fnopt.sparse.rewrite import default_forms
+from fnopt.sparse.rewrite.dispatch import row_map_for, window_map
 from fnopt.sparse.rewrite.graph import Graph, Node, Value, stops_gradient
 from fnopt.sparse.rewrite.moves import longest_source_axis
-from fnopt.sparse.rewrite.released import keeps_rows
+from fnopt.sparse.rewrite.rowmap import RowMap, Source
 from fnopt.sparse.rewrite.rowwise import ANNOTATIONS
-from fnopt.sparse.rewrite.step import Source, Step
-from fnopt.sparse.rewrite.steps import step_for, window_step
-from fnopt.sparse.rewrite.variation import expression
+from fnopt.sparse.rewrite.variation import expression_key
 from fnopt.sparse.rewrite.windows import Window, window_of
 
-_MOST_SHIFTS = 8  # In a stencil such as `x[1:] + x[:-1]`, each one doubles the rows that are read.
+_MAX_SHIFTS = 8  # In a stencil such as `x[1:] + x[:-1]`, each one doubles the rows that are read.
 _RESIZING = ("broadcast_in_dim", "gather", "slice")
-_PASSIVE = ANNOTATIONS | {"call", "convert_element_type", "scanned", "transpose"}
-_KEEPING_ONE_HOT = _PASSIVE | {"reduce_sum", "reshape", "squeeze"}
+_TRANSPARENT = ANNOTATIONS | {"call", "convert_element_type", "scanned", "transpose"}
+_KEEPING_ONE_HOT = _TRANSPARENT | {"reduce_sum", "reshape", "squeeze"}
 
 
 class Need(enum.IntEnum):
@@ -33,48 +33,52 @@ class Need(enum.IntEnum):
 
 
 class Request(NamedTuple):
-    """A lookup, as it arrives at some value on its way to the inputs."""
+    """A demand for some rows of a value, made by a lookup downstream. `axes` and `row_axis` are as in `Source`."""
 
     axes: tuple[int, ...]
-    main: int
+    row_axis: int
     gradient: bool = False
+    """Whether a gradient flows back along it."""
     by_ids: bool = True
-    """Whether it makes a table of what it reaches. Constant rows and slices do not."""
+    """Whether it indexes by ids, so that what it reaches counts as a table. Constant rows and slices do not."""
     is_direct: bool = False
-    """Whether nothing has been computed on the way."""
-    is_released: bool = False
+    """Whether no computation lies between the lookup and this value."""
+    is_default_form: bool = False
     """Whether the gradient functions give rows for it even without `sparse=`."""
     picks_columns: bool = False
     """Whether it began on the last of several axes, as in picking the score of each example's label."""
     is_score: bool = False
     """Whether it also passed a product of which it picks one entry, which makes it a layer's output."""
-    is_followed: bool = True
-    """If not, it has met a value that is computed whole, and goes on only to tell what is looked up."""
+    is_rewritten: bool = True
+    """If not, it has met a value that is computed whole. It goes on only so that warnings know what is a table."""
     shifts: int = 0
+    """How many of the operations that it passed read other rows than they return."""
 
 
 class Route(NamedTuple):
-    """A step, with the request to each of its sources. A source that the rows share gets None."""
+    """A `RowMap`, with the request to each of its sources. A source that all rows share gets None."""
 
-    step: Step
+    row_map: RowMap
     requests: list[Request | None]
 
 
 class Lookup(NamedTuple):
+    """A gather or slice whose result is needed whole, and the route to the rows of its operand."""
+
     window: Window
     route: Route
 
     @property
     def key(self) -> Hashable:
         """Equal for two gathers only if they give their operands the same index."""
-        window, axes = self.window, self.route.step.sources[0].axes
+        window, axes = self.window, self.route.row_map.sources[0].axes
         if window.result.node is None or window.result.node.name != "gather":
             return None
         numbers = window.result.node.params["dimension_numbers"]
         if window.operand.node is None or any(axis not in axes for axis in numbers.start_index_map):
             return None
         spans = tuple((axis, window.spans[axis].length, window.spans[axis].size) for axis in axes)
-        return expression(window.whole[0]), repr(numbers), spans, window.mode
+        return expression_key(window.index_operands[0]), repr(numbers), spans, window.mode
 
 
 class Demand:
@@ -84,9 +88,9 @@ class Demand:
         needs: How much is needed of whole values.
         causes: For a value whose whole gradient is needed, the node to blame.
         requests: The lookups that arrive at each value, with the node that each began at.
-        routes: How each of those goes on, if it does.
+        routes: How each of those continues to the node's operands, if it can.
         lookups: The gathers and slices that could be computed from rows.
-        new_forms: A node on a lookup's way to the value that is not one of the forms in `released`.
+        opt_in_causes: A node between a lookup and the value that is not among the `default_forms`.
     """
 
     def __init__(self, graph: Graph, differentiated: bool = True) -> None:
@@ -95,7 +99,7 @@ class Demand:
         self.requests: dict[Value, dict[Request, Node]] = collections.defaultdict(dict)
         self.routes: dict[tuple[Value, Request], Route] = {}
         self.lookups: dict[Value, Lookup] = {}
-        self.new_forms: dict[Value, Node] = {}
+        self.opt_in_causes: dict[Value, Node] = {}
         self.has_custom_lookup = False
         for position, value in enumerate(graph.body.outputs):
             self.need(value, Need.GRADIENT if differentiated and position == 0 else Need.VALUE, None)
@@ -106,115 +110,122 @@ class Demand:
             self._pass_needs(node)
 
     def need(self, value: Value, need: Need, cause: Node | None) -> None:
+        """Raise what is needed of a whole value to at least `need`."""
         need = need if value.perturbed else min(need, Need.VALUE)
         if need == Need.GRADIENT:
-            self.causes[value] = cause  # The last to be seen is the first in the program.
+            self.causes[value] = cause  # The pass runs backward, so the earliest node in the program wins.
         self.needs[value] = max(self.needs[value], need)
 
     def _pass_requests(self, value: Value, node: Node) -> None:
+        """Pass the requests for a value on to the node's operands. If one cannot pass, the whole value is needed."""
         requests = self.requests[value]
-        steps = {own: step_for(value, *own) for own in {(request.axes, request.main) for request in requests}}
+        row_maps = {key: row_map_for(value, *key) for key in {(request.axes, request.row_axis) for request in requests}}
         for request in requests:
-            step = steps[request.axes, request.main]
-            if request.is_followed and (step is None or request.shifts + step.shifts > _MOST_SHIFTS):
+            row_map = row_maps[request.axes, request.row_axis]
+            if request.is_rewritten and (row_map is None or request.shifts + row_map.shifts > _MAX_SHIFTS):
                 self.need(value, _need_of(request), node)
         for request, lookup in requests.items():
-            step = steps[request.axes, request.main]
-            if request.is_followed and step and self.needs[value] < _need_of(request):
-                self.routes[value, request] = self._route(value, node, step, request, lookup)
+            row_map = row_maps[request.axes, request.row_axis]
+            if request.is_rewritten and row_map and self.needs[value] < _need_of(request):
+                self.routes[value, request] = self._route(value, node, row_map, request, lookup)
             elif request.by_ids:
-                for source in step.sources if step else _likely_sources(value, node, request.main):
-                    self._tell(source, _onward(node, source, request), lookup)
+                for source in row_map.sources if row_map else _likely_sources(value, node, request.row_axis):
+                    self._mark_looked_up(source, _request_to(node, source, request), lookup)
 
-    def _route(self, value: Value, node: Node, step: Step, request: Request, lookup: Node) -> Route:
+    def _route(self, value: Value, node: Node, row_map: RowMap, request: Request, lookup: Node) -> Route:
+        """Record a request's way past a node, and make the requests to its sources."""
         onward: list[Request | None] = []
-        for source in step.sources:
-            own = _onward(node, source, request)._replace(shifts=request.shifts + step.shifts)
+        for source in row_map.sources:
+            passed = _request_to(node, source, request)._replace(shifts=request.shifts + row_map.shifts)
             if request.axes:  # Otherwise the node is the lookup itself.
                 is_same = node.name in ANNOTATIONS or node.name in ("call", "stop_gradient")
-                is_released = request.main == source.main == 0 and keeps_rows(node, source.value)
-                own = own._replace(is_direct=own.is_direct and is_same, is_released=own.is_released and is_released)
-                if culprit := (self.new_forms.get(value) if is_released else node):
-                    self.new_forms[source.value] = culprit
-            if source.main is None:
-                self.need(source.value, _need_of(own), node)
+                is_default_form = request.row_axis == source.row_axis == 0 and default_forms.allows(node, source.value)
+                passed = passed._replace(
+                    is_direct=passed.is_direct and is_same, is_default_form=passed.is_default_form and is_default_form
+                )
+                if culprit := (self.opt_in_causes.get(value) if is_default_form else node):
+                    self.opt_in_causes[source.value] = culprit
+            if source.row_axis is None:
+                self.need(source.value, _need_of(passed), node)
             else:
-                self.requests[source.value].setdefault(own, lookup)
-            onward.append(None if source.main is None else own)
-        for operand in [*step.whole, *(node.inputs[:1] if node.name == "cond" else ())]:
+                self.requests[source.value].setdefault(passed, lookup)
+            onward.append(None if source.row_axis is None else passed)
+        for operand in [*row_map.index_operands, *(node.inputs[:1] if node.name == "cond" else ())]:
             self.need(operand, Need.VALUE, node)
-        return Route(step, onward)
+        return Route(row_map, onward)
 
-    def _tell(self, source: Source, request: Request, lookup: Node) -> None:
-        if source.main is not None and request.by_ids:
-            own = Request(source.axes, source.main, is_followed=False)
-            own = own._replace(picks_columns=request.picks_columns, is_score=request.is_score)
-            self.requests[source.value].setdefault(own, lookup)
+    def _mark_looked_up(self, source: Source, request: Request, lookup: Node) -> None:
+        """Record that a value is looked up, although the lookup cannot be rewritten that far."""
+        if source.row_axis is not None and request.by_ids:
+            marker = Request(source.axes, source.row_axis, is_rewritten=False)
+            marker = marker._replace(picks_columns=request.picks_columns, is_score=request.is_score)
+            self.requests[source.value].setdefault(marker, lookup)
 
     def _pass_needs(self, node: Node) -> None:
-        whole = [value for value in node.outputs if self.needs.get(value)]
+        """Pass what is needed of a node's whole results on to its operands."""
+        needed = [value for value in node.outputs if self.needs.get(value)]
         if node.name in ("call", "cond") and node.bodies:
-            for value in whole:
+            for value in needed:
                 for body in node.bodies:
                     self.need(body.outputs[value.position], self.needs[value], self.causes.get(value))
             if node.name == "cond":
                 self.need(node.inputs[0], Need.VALUE, node)
             return
-        whole = [value for value in whole if not self._is_lookup(value, node)]
-        if not whole and (not node.eqn.effects or node.name == "scanned"):
+        needed = [value for value in needed if not self._request_if_lookup(value, node)]
+        if not needed and (not node.eqn.effects or node.name == "scanned"):
             return
-        need = max((self.needs[value] for value in whole), default=Need.VALUE)
-        need = Need.VALUE if stops_gradient(node) or (node.name in _RESIZING and not whole[0].size) else need
+        need = max((self.needs[value] for value in needed), default=Need.VALUE)
+        need = Need.VALUE if stops_gradient(node) or (node.name in _RESIZING and not needed[0].size) else need
         if node.eqn.primitive is primitives.custom_vjp_call_p and (tables := self._custom_tables(node)):
             for value in node.inputs:
                 self.need(value, min(need, Need.CUSTOM) if value in tables else need, node)
             return
         if node.name == "dot_general":
-            self._note_one_hot(node)
-        cause = self._cause(node, whole)
+            self._mark_one_hot(node)
+        cause = self._cause(node, needed)
         for value in _operands(node):
             self.need(value, need, cause)
 
-    def _cause(self, node: Node, whole: list[Value]) -> Node:
-        """What a table is looked up through is not to blame, nor is a mere change of type or layout."""
-        for value in whole:
-            is_looked_up = any(own.by_ids and not own.picks_columns for own in self.requests.get(value, ()))
-            if (is_looked_up or node.name in _PASSIVE) and (cause := self.causes.get(value)):
+    def _cause(self, node: Node, needed: list[Value]) -> Node:
+        """The node to blame for a dense gradient. One that a lookup passes, or a cast or layout change, is skipped."""
+        for value in needed:
+            is_looked_up = any(request.by_ids and not request.picks_columns for request in self.requests.get(value, ()))
+            if (is_looked_up or node.name in _TRANSPARENT) and (cause := self.causes.get(value)):
                 return cause
         return node
 
-    def _is_lookup(self, value: Value, node: Node) -> bool:
-        """Whether a value that is needed whole needs only some rows of its operand, which are then requested."""
+    def _request_if_lookup(self, value: Value, node: Node) -> bool:
+        """If a value is a lookup, request its rows from the operand and return True."""
         window = window_of(value)
-        if window is None or (main := window.main) is None:
+        if window is None or (row_axis := window.row_axis) is None:
             return False
-        span, ndim, is_batch = window.spans[main], len(window.spans), window.num_ids > 1
+        span, ndim, is_batch = window.spans[row_axis], len(window.spans), window.num_ids > 1
         request = Request(
             axes=(),
-            main=main,
+            row_axis=row_axis,
             gradient=self.needs[value] > Need.VALUE,
             by_ids=(span.is_by_ids and node.name == "gather") or (span.is_data and (span.is_by_ids or is_batch)),
             is_direct=True,
-            is_released=main == 0 and span.is_by_ids,
-            picks_columns=0 < main == ndim - 1,
+            is_default_form=row_axis == 0 and span.is_by_ids,
+            picks_columns=0 < row_axis == ndim - 1,
         )
-        self.lookups[value] = Lookup(window, self._route(value, node, window_step(window, (), main), request, node))
+        self.lookups[value] = Lookup(window, self._route(value, node, window_map(window, (), row_axis), request, node))
         return True
 
-    def _note_one_hot(self, node: Node) -> None:
-        """`one_hot(ids) @ table` is a lookup to its author, who is to hear that it is dense."""
+    def _mark_one_hot(self, node: Node) -> None:
+        """Count `one_hot(ids) @ table` as a lookup, so that its dense gradient gives a warning."""
         contracted, (batch, _) = node.params["dimension_numbers"]
         for rows, table, axes in zip(node.inputs, node.inputs[::-1], contracted[::-1]):
             picks_a_score = bool(batch) and len(table.shape) == len(batch) + 1
             if len(axes) == 1 and not picks_a_score and _is_one_hot(rows):
-                self._tell(Source(table, tuple(axes), axes[0]), Request((0,), 0), node)
+                self._mark_looked_up(Source(table, tuple(axes), axes[0]), Request((0,), 0), node)
 
     def _custom_tables(self, node: Node) -> list[Value]:
         """The operands that a `custom_vjp` seems to look up. Its rule may not be linear, so it stays as it is."""
         lengths = set(_indexed_lengths(compat.callee(node.eqn)))
         tables = [value for value in node.inputs if value.shape[:1] in lengths]
         for value in tables:
-            self._tell(Source(value, (0,), 0), Request((0,), 0), node)
+            self._mark_looked_up(Source(value, (0,), 0), Request((0,), 0), node)
         self.has_custom_lookup |= bool(tables)
         return tables
 
@@ -223,11 +234,11 @@ def _need_of(request: Request) -> Need:
     return Need.GRADIENT if request.gradient else Need.VALUE
 
 
-def _onward(node: Node, source: Source, request: Request) -> Request:
+def _request_to(node: Node, source: Source, request: Request) -> Request:
     is_score = request.picks_columns and node.name == "dot_general" and len(request.axes) > 1
     return request._replace(
         axes=source.axes,
-        main=source.main or 0,
+        row_axis=source.row_axis or 0,
         gradient=request.gradient and source.value.perturbed and not stops_gradient(node),
         is_score=request.is_score or is_score,
     )
@@ -240,32 +251,33 @@ def _is_one_hot(value: Value) -> bool:
     return node is not None and node.name == "eq"
 
 
-def _likely_sources(value: Value, node: Node, main: int) -> list[Source]:
+def _likely_sources(value: Value, node: Node, row_axis: int) -> list[Source]:
     """For a node that mixes rows, the operands that seem to be the table."""
     if node.name == "reshape":
-        axis = longest_source_axis(node, main) if value.size else None
+        axis = longest_source_axis(node, row_axis) if value.size else None
         return [] if axis is None else [Source(node.inputs[0], (axis,), axis)]
-    if node.name.startswith("scatter") and main == 0 and node.inputs[2].shape:
+    if node.name.startswith("scatter") and row_axis == 0 and node.inputs[2].shape:
         return [Source(node.inputs[0], (0,), 0), Source(node.inputs[2], (0,), 0)]
-    length = value.shape[main : main + 1]
-    is_window = window_of(value) is not None
-    return [Source(x, (main,), main) for x in node.inputs if x.shape[main : main + 1] == length and not is_window]
+    if window_of(value) is not None:
+        return []
+    length = value.shape[row_axis : row_axis + 1]
+    return [Source(x, (row_axis,), row_axis) for x in node.inputs if x.shape[row_axis : row_axis + 1] == length]
 
 
 def _operands(node: Node) -> list[Value]:
     """What must be whole for a node to run. A loop's constants and stacked operands are up to its body."""
     if node.name == "scan":
-        fixed, carried = compat.scan_counts(node.eqn)
-        return [*node.inputs[fixed : fixed + carried], *node.bodies[0].outputs]
+        num_consts, num_carry = compat.scan_counts(node.eqn)
+        return [*node.inputs[num_consts : num_consts + num_carry], *node.bodies[0].outputs]
     if node.name == "while":
         carry = node.inputs[len(node.inputs) - len(node.outputs) :]
         return [*carry, *(value for body in node.bodies for value in body.outputs)]
     return node.inputs
 
 
-def _indexed_lengths(program: Any) -> Iterator[tuple[int, ...]]:
+def _indexed_lengths(program: AnyJaxpr) -> Iterator[tuple[int, ...]]:
     for eqn in compat.opened(program)[0].eqns:
         if eqn.primitive.name in ("gather", "dynamic_slice"):
-            yield eqn.invars[0].aval.shape[:1]
+            yield compat.array_type(eqn.invars[0]).shape[:1]
         for inner in jaxprs_in_params(eqn.params):
             yield from _indexed_lengths(inner)

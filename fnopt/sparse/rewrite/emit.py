@@ -1,4 +1,4 @@
-"""Tracing a loss again as its plan says. Whole values are traced too, and removed afterwards where unused."""
+"""Tracing the rewritten loss from its plan. Whole values are traced too, and pruned afterwards where unused."""
 
 import contextlib
 import functools
@@ -21,53 +21,53 @@ from fnopt.sparse.rewrite.plan import Plan
 
 Read = tuple[Value, Request | None, Index]
 Reading = Generator[Read, Any, jax.Array]
-"""Yields the reads that it needs and is sent their rows, so that a long chain of operations needs no recursion."""
+"""A coroutine that yields each read that it needs and is sent the rows. A long chain thus needs no recursion."""
 
 
 class Emitter:
-    """Evaluates a plan. A table whose row is that of several axes is given with those merged."""
+    """Evaluates a plan. Among `inputs`, a stack of tables has its leading axes merged."""
 
     def __init__(self, plan: Plan, inputs: Sequence[jax.Array]) -> None:
         self._plan = plan
         self._merged = dict(zip(plan.graph.inputs, inputs))
-        self._known: dict[Value, Any] = {value: array.reshape(value.shape) for value, array in self._merged.items()}
+        self._env: dict[Value, jax.Array] = {value: array.reshape(value.shape) for value, array in self._merged.items()}
         self._indices: dict[Hashable, list[Index]] = {}
-        self._rows: dict[Hashable, tuple[Index, jax.Array]] = {}  # It keeps alive the arrays whose ids are in the key.
+        self._rows: dict[Hashable, tuple[Index, jax.Array]] = {}  # The index keeps the `id`s in the key valid.
 
-    def _run_apart(self, body: Body, *inputs: Any) -> list[Any]:
-        with self._own_trace():
+    def _run_in_subtrace(self, body: Body, *inputs: jax.Array) -> list[jax.Array]:
+        with self._subtrace():
             return self.run(body, *inputs)
 
     @contextlib.contextmanager
-    def _own_trace(self) -> Iterator[None]:
-        """Rows that are read in a loop or a branch are of no use outside it."""
+    def _subtrace(self) -> Iterator[None]:
+        """Start empty caches for the body of a loop or a branch, whose tracers must not be used outside it."""
         outer, self._indices, self._rows = (self._indices, self._rows), {}, {}
         yield
         self._indices, self._rows = outer
 
-    def run(self, body: Body, *inputs: Any) -> list[Any]:
-        self._known.update(zip(body.inputs, inputs))
+    def run(self, body: Body, *inputs: jax.Array) -> list[jax.Array]:
+        self._env.update(zip(body.inputs, inputs))
         for node in body.nodes:
-            self._known.update(zip(node.outputs, self._apply(node)))
+            self._env.update(zip(node.outputs, self._apply(node)))
             for value in node.outputs:
                 if lookup := self._plan.lookups.get(value):
-                    rows = self._drive(self._along(value, lookup.route, Index({}, None, 0), lookup.key))
+                    rows = self._run_reading(self._follow_route(value, lookup.route, Index({}, None, 0), lookup.key))
                     with _context(node):
-                        self._known[value] = typed_as(rows, value.aval)
+                        self._env[value] = typed_as(rows, value.aval)
         return [self._whole(value) for value in body.outputs]
 
-    def _whole(self, value: Value) -> Any:
-        return self._known[value] if value.constant is None else value.constant
+    def _whole(self, value: Value) -> jax.Array:
+        return self._env[value] if value.constant is None else value.constant
 
     def _array(self, value: Value) -> jax.Array:
         return jnp.asarray(self._whole(value), value.aval.dtype)
 
-    def _apply(self, node: Node) -> list[Any]:
+    def _apply(self, node: Node) -> list[jax.Array]:
         operands = [self._whole(value) for value in node.inputs]
         with _context(node):
-            if node not in self._plan.opened:
+            if node not in self._plan.retraced:
                 return node.apply(*operands)
-            bodies = [functools.partial(self._run_apart, body) for body in node.bodies]
+            bodies = [functools.partial(self._run_in_subtrace, body) for body in node.bodies]
             if node.name == "scan":
                 return self._scan(node, operands)
             if node.name == "cond":
@@ -80,21 +80,21 @@ class Emitter:
                 return jax.checkpoint(lambda: bodies[0](), prevent_cse=prevent_cse, policy=node.params["policy"])()
             return self.run(node.bodies[0])
 
-    def _scan(self, node: Node, operands: list[Any]) -> list[Any]:
-        fixed, carried = compat.scan_counts(node.eqn)
+    def _scan(self, node: Node, operands: list[jax.Array]) -> list[jax.Array]:
+        num_consts, num_carry = compat.scan_counts(node.eqn)
 
-        def iteration(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
-            results = self._run_apart(node.bodies[0], xs[0], *carry, *xs[1:])
-            return results[:carried], results[carried:]
+        def iteration(carry: list[jax.Array], xs: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
+            results = self._run_in_subtrace(node.bodies[0], xs[0], *carry, *xs[1:])
+            return results[:num_carry], results[num_carry:]
 
-        xs = [jnp.arange(node.params["length"], dtype=np.int32), *operands[fixed + carried :]]
+        xs = [jnp.arange(node.params["length"], dtype=np.int32), *operands[num_consts + num_carry :]]
         options = {name: node.params[name] for name in ("length", "reverse", "unroll")}
-        carry, ys = lax.scan(iteration, operands[fixed : fixed + carried], xs, **options)
+        carry, ys = lax.scan(iteration, operands[num_consts : num_consts + num_carry], xs, **options)
         return [*carry, *ys]
 
-    def _drive(self, first: Reading) -> jax.Array:
+    def _run_reading(self, first: Reading) -> jax.Array:
         """Run a reading and those that it asks for. Rows that several operations need are read once."""
-        stack: list[tuple[Any, Any, Reading]] = [(None, None, first)]
+        stack: list[tuple[Hashable, Any, Reading]] = [(None, None, first)]
         rows: Any = None
         while True:
             try:
@@ -113,6 +113,7 @@ class Emitter:
                 stack.append((key, index, self._read(value, request, index)))
 
     def _read(self, value: Value, request: Request | None, index: Index) -> Reading:
+        """The rows of a value: by its route if it has one, and otherwise from the table or the whole array."""
         route = self._plan.demand.routes.get((value, request)) if request else None
         with mesh_context(value.aval):
             index = index._replace(**jax.tree.map(lambda x: replicated(x, value.aval), _arrays(index)))
@@ -120,33 +121,37 @@ class Emitter:
                 return _table_rows(self._merged[value], value.shape[: self._plan.tables[value]], index)
             if route is None:
                 return replicated(take(self._array(value), index, value.perturbed), value.aval)
-        return (yield from self._along(value, route, index))
+        return (yield from self._follow_route(value, route, index))
 
-    def _along(self, value: Value, route: Route, index: Index, key: Hashable = None) -> Reading:
-        """Lookups with the same `key` share their index, and so the rows that both need, as of a table's halves."""
-        (step, requests), node = route, value.node
+    def _follow_route(self, value: Value, route: Route, index: Index, key: Hashable = None) -> Reading:
+        """Read the rows of a route's sources, and compute the value's rows from them.
+
+        Lookups with the same `key` share their index. So two that read the halves of one table read its rows only once.
+        """
+        (row_map, requests), node = route, value.node
         assert node is not None
         if node.name == "cond":
             return self._from_branches(value, node, route, index)
         with _context(node):
-            indices, finish = step.locate(index, *(replicated(self._array(x), value.aval) for x in step.whole))
+            operands = [replicated(self._array(x), value.aval) for x in row_map.index_operands]
+            indices, finish = row_map.locate(index, *operands)
         indices = indices if key is None else self._indices.setdefault(key, indices)
         rows = []
-        for source, request, own in zip(step.sources, requests, indices):
-            rows.append((yield source.value, request, own))
+        for source, request, source_index in zip(row_map.sources, requests, indices):
+            rows.append((yield source.value, request, source_index))
         with _context(node), mesh_context(value.aval):
-            result = finish([replicated(own, value.aval) for own in rows])
-            is_shared = any(source.value.perturbed and not source.axes for source in step.sources)
+            result = finish([replicated(part, value.aval) for part in rows])
+            is_shared = any(source.value.perturbed and not source.axes for source in row_map.sources)
             return masked(result, index.mask) if is_shared and value.perturbed else result
 
     def _from_branches(self, value: Value, node: Node, route: Route, index: Index) -> jax.Array:
         def branch(body: Body, request: Request | None) -> jax.Array:
-            with self._own_trace():
+            with self._subtrace():
                 self.run(body)
-                rows = self._drive(self._read(body.outputs[value.position], request, index))
+                rows = self._run_reading(self._read(body.outputs[value.position], request, index))
             return jnp.broadcast_to(rows, index.batch + rows.shape[index.rank :])
 
-        branches = [functools.partial(branch, *own) for own in zip(node.bodies, route.requests)]
+        branches = [functools.partial(branch, *pair) for pair in zip(node.bodies, route.requests)]
         with _context(node):
             return lax.switch(self._whole(node.inputs[0]), branches)
 

@@ -5,12 +5,13 @@ import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from fnopt import compat
-from fnopt.compat import JaxprEqn, Literal, ShapedArray, primitives
-from fnopt.sparse.rewrite.custom_jvp import differentiated_as, held, traced_rule
+from fnopt.compat import AnyJaxpr, Atom, JaxprEqn, Literal, ShapedArray, primitives
+from fnopt.sparse.rewrite.custom_jvp import differentiated_as, stop_inner_gradient, traced_rule
 
 _RULE_DEPTH = 2  # A rule usually calls its own function. Following it twice keeps second derivatives right.
 
@@ -19,7 +20,7 @@ _RULE_DEPTH = 2  # A rule usually calls its own function. Following it twice kee
 class Value:
     """Result `position` of a node. Without a node it is an input, a constant, or what a loop carries."""
 
-    aval: Any
+    aval: ShapedArray
     node: "Node | None" = None
     position: int = 0
     perturbed: bool = False
@@ -62,7 +63,7 @@ class Node:
     inputs: list[Value]
     outputs: list[Value] = dataclasses.field(default_factory=list)
     bodies: list[Body] = dataclasses.field(default_factory=list)
-    function: Callable[..., Any] | None = None
+    function: Callable[..., jax.Array] | None = None
     """What it computes, if that is not its equation."""
     omits_rule: bool = False
     """Whether it is a `custom_jvp` call whose body lacks the rule, so that the body must not replace it."""
@@ -71,7 +72,7 @@ class Node:
     def params(self) -> dict[str, Any]:
         return {} if self.function else self.eqn.params
 
-    def apply(self, *operands: Any, **changes: Any) -> list[Any]:
+    def apply(self, *operands: jax.Array, **changes: object) -> list[jax.Array]:
         return [self.function(*operands)] if self.function else compat.bind(self.eqn, *operands, **changes)
 
     def enclosing(self) -> Iterator["Node"]:
@@ -84,31 +85,33 @@ class Node:
 class Graph:
     """The graph of a closed jaxpr. The `custom_jvp` equations whose ids are in `expanded` show their rules."""
 
-    def __init__(self, program: Any, expanded: Collection[int] = ()) -> None:
+    def __init__(self, program: AnyJaxpr, expanded: Collection[int] = ()) -> None:
         self._expanded = expanded
         self.nodes: list[Node] = []
         """All nodes at any depth, each after those whose results it uses."""
-        self.inputs = [Value(var.aval, perturbed=True) for var in compat.opened(program)[0].invars]
+        self.inputs = [Value(compat.array_type(var), perturbed=True) for var in compat.opened(program)[0].invars]
         self.body = self._body(program, self.inputs, None, 0)
 
-    def _body(self, program: Any, inputs: Sequence[Value], parent: Node | None, depth: int) -> Body:
+    def _body(self, program: AnyJaxpr, inputs: Sequence[Value], parent: Node | None, depth: int) -> Body:
         jaxpr, constants = compat.opened(program)
-        known = {var: Value(var.aval, constant=constant) for var, constant in zip(jaxpr.constvars, constants)}
-        known.update(zip(jaxpr.invars, inputs, strict=True))
+        env = {
+            var: Value(compat.array_type(var), constant=constant) for var, constant in zip(jaxpr.constvars, constants)
+        }
+        env.update(zip(jaxpr.invars, inputs, strict=True))
 
-        def read(atom: Any) -> Value:
-            return Value(atom.aval, constant=atom.val) if isinstance(atom, Literal) else known[atom]
+        def read(atom: Atom) -> Value:
+            return Value(compat.array_type(atom), constant=atom.val) if isinstance(atom, Literal) else env[atom]
 
-        origin = parent.origin if parent and _hides_its_lines(parent) else None
+        origin = parent.origin if parent and _is_jax_internal(parent) else None
         nodes = []
         for eqn in jaxpr.eqns:
             node = Node(eqn.primitive.name, eqn, origin or eqn, parent, [read(atom) for atom in eqn.invars])
             self._enter(node, depth)
-            nodes.append(self._add(node, [var.aval for var in eqn.outvars]))
-            known.update(zip(eqn.outvars, node.outputs))
+            nodes.append(self._add(node, [compat.array_type(var) for var in eqn.outvars]))
+            env.update(zip(eqn.outvars, node.outputs))
         return Body([], nodes, [read(atom) for atom in jaxpr.outvars])
 
-    def _add(self, node: Node, avals: Sequence[Any]) -> Node:
+    def _add(self, node: Node, avals: Sequence[ShapedArray]) -> Node:
         perturbed = not stops_gradient(node) and any(value.perturbed for value in node.inputs)
         node.outputs = [Value(aval, node, position) for position, aval in enumerate(avals)]
         for value in node.outputs:
@@ -117,6 +120,7 @@ class Graph:
         return node
 
     def _enter(self, node: Node, depth: int) -> None:
+        """Fill in the bodies of a call, loop or branch."""
         eqn, inputs = node.eqn, node.inputs
         if eqn.primitive is primitives.custom_jvp_call_p:
             self._enter_custom_jvp(node, depth)
@@ -125,10 +129,10 @@ class Graph:
         elif eqn.primitive is primitives.cond_p and not eqn.params.get("branches_platforms"):
             node.bodies = [self._body(branch, inputs[1:], node, depth) for branch in eqn.params["branches"]]
         elif eqn.primitive is primitives.while_p:
-            first = eqn.params["cond_nconsts"]
-            second = first + eqn.params["body_nconsts"]
-            for name, constants in (("cond_jaxpr", inputs[:first]), ("body_jaxpr", inputs[first:second])):
-                carry = [Value(value.aval) for value in inputs[second:]]
+            cond_end = eqn.params["cond_nconsts"]
+            body_end = cond_end + eqn.params["body_nconsts"]
+            for name, constants in (("cond_jaxpr", inputs[:cond_end]), ("body_jaxpr", inputs[cond_end:body_end])):
+                carry = [Value(value.aval) for value in inputs[body_end:]]
                 body = self._body(eqn.params[name], [*constants, *carry], node, depth)
                 node.bodies.append(body._replace(inputs=carry))
         elif eqn.primitive is primitives.custom_vjp_call_p or eqn.params.get("differentiated"):
@@ -138,18 +142,20 @@ class Graph:
 
     def _enter_scan(self, node: Node, depth: int) -> None:
         """The body's inputs are the iteration's number, the carry, and a slice of each stacked operand."""
-        fixed, carried = compat.scan_counts(node.eqn)
-        variables = compat.opened(node.params["jaxpr"])[0].invars[fixed:]
-        inputs = [Value(var.aval) for var in variables[:carried]]
+        num_consts, num_carry = compat.scan_counts(node.eqn)
+        variables = compat.opened(node.params["jaxpr"])[0].invars[num_consts:]
+        inputs = [Value(compat.array_type(var)) for var in variables[:num_carry]]
         for value in inputs:
             value.perturbed = value.is_inexact and any(operand.perturbed for operand in node.inputs)
         iteration = Value(ShapedArray((), np.int32))
-        for var, stacked in zip(variables[carried:], node.inputs[fixed + carried :]):
-            inputs += self._add(Node("scanned", node.eqn, node.origin, node, [stacked, iteration]), [var.aval]).outputs
-        body = self._body(node.params["jaxpr"], [*node.inputs[:fixed], *inputs], node, depth)
+        for var, stacked in zip(variables[num_carry:], node.inputs[num_consts + num_carry :]):
+            scanned = Node("scanned", node.eqn, node.origin, node, [stacked, iteration])
+            inputs += self._add(scanned, [compat.array_type(var)]).outputs
+        body = self._body(node.params["jaxpr"], [*node.inputs[:num_consts], *inputs], node, depth)
         node.bodies = [body._replace(inputs=[iteration, *inputs])]
 
     def _enter_custom_jvp(self, node: Node, depth: int) -> None:
+        """Make a `custom_jvp` a call. If it is to be expanded, its body spells out the rule, as `custom_jvp` says."""
         eqn, inputs = node.eqn, node.inputs
         if eqn.effects:
             return
@@ -164,12 +170,12 @@ class Graph:
             return
         nodes: list[Node] = []
 
-        def applied(function: Any, *operands: Value) -> Value:
+        def applied(function: Callable[..., jax.Array], *operands: Value) -> Value:
             part = Node(function.__name__, eqn, node.origin, node, list(operands), function=function)
             nodes.append(self._add(part, [operands[0].aval]))
             return part.outputs[0]
 
-        primals = [applied(held, value) if i in perturbed else value for i, value in enumerate(inputs)]
+        primals = [applied(stop_inner_gradient, value) if i in perturbed else value for i, value in enumerate(inputs)]
         body = self._body(rule, [*primals, *(inputs[i] for i in perturbed)], node, depth + 1)
         nodes += body.nodes
         pairs = zip(body.outputs, body.outputs[len(eqn.outvars) :])
@@ -178,8 +184,9 @@ class Graph:
 
 
 def stops_gradient(node: Node) -> bool:
-    return node.name in ("stop_gradient", "held")
+    return node.name in ("stop_gradient", "stop_inner_gradient")
 
 
-def _hides_its_lines(node: Node) -> bool:
+def _is_jax_internal(node: Node) -> bool:
+    """Whether a node is, or lies within, a call to one of JAX's functions, which has no source line of the user's."""
     return node.origin is not node.eqn or (compat.callee(node.eqn) is not None and compat.is_from_jax(node.eqn))

@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,23 +11,26 @@ import numpy as np
 from jax import lax
 
 from fnopt import compat
+from fnopt.params.paths import AnyArray
 from fnopt.sparse.rewrite.graph import Node, Value
-from fnopt.sparse.rewrite.index import Index, both, extended, others, pick, select
-from fnopt.sparse.rewrite.step import Located, Source, Step, enumerating
+from fnopt.sparse.rewrite.index import Index, and_masks, extended, other_axes, pick, select
+from fnopt.sparse.rewrite.rowmap import Located, RowMap, Source, with_full_axes
 from fnopt.sparse.rows import as_ids
 
 Axes = tuple[int, ...]
-_MOST_UPDATES = 1024  # Each id is compared with each of them.
+_MAX_UPDATES = 1024  # Each id is compared with each of them.
 
 
-def _within(ids: Any, length: int) -> tuple[Any, Any]:
+def _clip(ids: AnyArray, length: int) -> tuple[AnyArray, AnyArray]:
     """The nearest ids in range, and which were in range already."""
     nearest = ids.clip(0, length - 1)
     return nearest, nearest == ids
 
 
-def _joined(index: Index, parts: Sequence[Value], ids: Sequence[Mapping[int, Any]], found: Sequence[Any]) -> Located:
-    """For each id the row of the part that it was `found` in."""
+def _joined(
+    index: Index, parts: Sequence[Value], ids: Sequence[Mapping[int, AnyArray]], found: Sequence[AnyArray]
+) -> Located:
+    """Read every part, and take for each id the row of the part in which it was `found`."""
     if all(ids) and all(part.node is None and part.perturbed for part in parts):
         # A table gives zeros for the others' ids as it is read. Unlike a select, a sum costs the gradient no pass.
         indices = [index.at(part_ids)._replace(fill=0, found=where) for part_ids, where in zip(ids, found)]
@@ -37,40 +39,40 @@ def _joined(index: Index, parts: Sequence[Value], ids: Sequence[Mapping[int, Any
     return indices, lambda rows: functools.reduce(lambda rest, x: select(*x, rest), zip(found[1:], rows[1:]), rows[0])
 
 
-def _concatenate(value: Value, node: Node, axes: Axes, main: int) -> Step | None:
+def _concatenate(value: Value, node: Node, axes: Axes, row_axis: int) -> RowMap | None:
     axis = node.params["dimension"]
     parts = [part for part in node.inputs if part.size]
     offsets = [0, *itertools.accumulate(part.shape[axis] for part in parts)]
 
     def locate(index: Index) -> Located:
-        ids, found = zip(*(_within(index.ids[axis] - at, part.shape[axis]) for at, part in zip(offsets, parts)))
+        ids, found = zip(*(_clip(index.ids[axis] - at, part.shape[axis]) for at, part in zip(offsets, parts)))
         return _joined(index, parts, [{**index.ids, axis: part_ids} for part_ids in ids], found)
 
-    return Step([Source(part, axes, main) for part in parts], locate)
+    return RowMap([Source(part, axes, row_axis) for part in parts], locate)
 
 
-def _stack(value: Value, node: Node, axes: Axes, main: int) -> Step | None:
+def _stack(value: Value, node: Node, axes: Axes, row_axis: int) -> RowMap | None:
     new = node.params["axis"]
     kept = {axis - (axis > new): axis for axis in axes if axis != new}
 
     def locate(index: Index) -> Located:
-        which, ids = index.ids[new], {own: index.ids[axis] for own, axis in kept.items()}
-        is_range = isinstance(which, np.ndarray) and which.ravel().tolist() == list(range(len(node.inputs)))
-        if is_range and which.size in which.shape:
-            return _in_turn(index.at(ids), which)
+        which, ids = index.ids[new], {part_axis: index.ids[axis] for part_axis, axis in kept.items()}
+        in_order = list(range(len(node.inputs)))
+        if isinstance(which, np.ndarray) and which.ravel().tolist() == in_order and which.size in which.shape:
+            return _one_table_each(index.at(ids), which)
         found = [which == i for i in range(len(node.inputs))]
         return _joined(index, node.inputs, [ids] * len(found), found)
 
-    if main == new:
+    if row_axis == new:
         return None
-    return Step([Source(part, tuple(kept), main - (main > new)) for part in node.inputs], locate)
+    return RowMap([Source(part, tuple(kept), row_axis - (row_axis > new)) for part in node.inputs], locate)
 
 
-def _in_turn(index: Index, which: np.ndarray) -> Located:
-    """One batch axis runs over the stacked tables, as under `vmap`, so each is asked only for its own ids."""
+def _one_table_each(index: Index, which: np.ndarray) -> Located:
+    """One batch axis runs over the stacked tables, as under `vmap`, so each is asked only for its share of the ids."""
     place = int(np.argmax(which.shape))
 
-    def share(i: int, array: Any) -> Any:
+    def share(i: int, array: AnyArray) -> AnyArray:
         return array if array.shape[place] == 1 else array[(slice(None),) * place + (slice(i, i + 1),)]
 
     shares = [jax.tree.map(functools.partial(share, i), (dict(index.ids), index.mask)) for i in range(which.size)]
@@ -78,7 +80,7 @@ def _in_turn(index: Index, which: np.ndarray) -> Located:
     return indices, lambda rows: jnp.concatenate(jnp.broadcast_arrays(*rows), place)
 
 
-def _pad(value: Value, node: Node, axes: Axes, main: int) -> Step | None:
+def _pad(value: Value, node: Node, axes: Axes, row_axis: int) -> RowMap | None:
     (operand, filler), config = node.inputs, node.params["padding_config"]
 
     def locate(index: Index) -> Located:
@@ -87,38 +89,39 @@ def _pad(value: Value, node: Node, axes: Axes, main: int) -> Step | None:
             if any(config[axis]):
                 low, _, interior = config[axis]
                 ids[axis] = ((index.ids[axis] - low) // (interior + 1)).clip(0, operand.shape[axis] - 1)
-                found = both(found, ids[axis] * (interior + 1) + low == index.ids[axis])
+                found = and_masks(found, ids[axis] * (interior + 1) + low == index.ids[axis])
 
         def finish(rows: list[jax.Array]) -> jax.Array:
-            rest = [(0, 0, 0)] * index.rank + [config[axis] for axis in others(len(config), axes)]
+            rest = [(0, 0, 0)] * index.rank + [config[axis] for axis in other_axes(len(config), axes)]
             padded = lax.pad(rows[0], rows[1].reshape(()), rest) if any(map(any, rest)) else rows[0]
+            assert found is not None  # Otherwise the primitive is row-wise.
             return select(found, padded, rows[1].reshape(()))
 
         return [index.at(ids, found), index.at({})], finish
 
-    return Step([Source(operand, axes, main), Source(filler)], locate, shifts=True) if operand.size else None
+    return RowMap([Source(operand, axes, row_axis), Source(filler)], locate, shifts=True) if operand.size else None
 
 
-def _renumbering(value: Value, node: Node, axes: Axes, main: int) -> Step | None:
+def _renumbering(value: Value, node: Node, axes: Axes, row_axis: int) -> RowMap | None:
     """`rev` and `tile`, which do the same to the ids of an indexed axis as to the entries of any other."""
     operand = node.inputs[0]
-    rest = others(len(operand.shape), axes)
+    rest = other_axes(len(operand.shape), axes)
 
     def locate(index: Index) -> Located:
         if node.name == "tile":
-            ids = {axis: own % operand.shape[axis] for axis, own in index.ids.items()}
+            ids = {axis: x % operand.shape[axis] for axis, x in index.ids.items()}
             counts = [1] * index.rank + [node.params["reps"][axis] for axis in rest]
             return [index.at(ids)], lambda rows: jnp.tile(rows[0], counts)
         flipped = node.params["dimensions"]
-        ids = {axis: operand.shape[axis] - 1 - own if axis in flipped else own for axis, own in index.ids.items()}
+        ids = {axis: operand.shape[axis] - 1 - x if axis in flipped else x for axis, x in index.ids.items()}
         places = [place for place, axis in enumerate(rest, index.rank) if axis in flipped]
         return [index.at(ids)], lambda rows: lax.rev(rows[0], places)
 
-    return Step([Source(operand, axes, main)], locate, shifts=True)
+    return RowMap([Source(operand, axes, row_axis)], locate, shifts=True)
 
 
-def _iota(value: Value, node: Node, axes: Axes, main: int) -> Step | None:
-    counted, rest = node.params["dimension"], others(len(value.shape), axes)
+def _iota(value: Value, node: Node, axes: Axes, row_axis: int) -> RowMap | None:
+    counted, rest = node.params["dimension"], other_axes(len(value.shape), axes)
 
     def locate(index: Index) -> Located:
         shape, dtype = [value.shape[axis] for axis in rest], value.aval.dtype
@@ -129,10 +132,10 @@ def _iota(value: Value, node: Node, axes: Axes, main: int) -> Step | None:
             rows = lax.broadcast_in_dim(ids, [*ids.shape, *shape], range(index.rank))
         return [], lambda _: rows
 
-    return Step([], locate)
+    return RowMap([], locate)
 
 
-def _random_bits(value: Value, node: Node, axes: Axes, main: int) -> Step | None:
+def _random_bits(value: Value, node: Node, axes: Axes, row_axis: int) -> RowMap | None:
     """Dropout on a table. JAX's default generator makes each entry from its position alone."""
     key, shape = node.inputs[0], value.shape
     if key.shape or node.params["bit_width"] > 32 or value.size >= 2**32 or not compat.is_counter_based(key.aval):
@@ -144,7 +147,7 @@ def _random_bits(value: Value, node: Node, axes: Axes, main: int) -> Step | None
             place = place * np.uint32(length) + jnp.asarray(index.ids[axis], np.uint32)
         return [], lambda _: compat.random_bits_at(key, place).astype(value.aval.dtype)
 
-    return enumerating(Step([], locate, [key]), {axis: shape[axis] for axis in others(len(shape), axes)})
+    return with_full_axes(RowMap([], locate, [key]), {axis: shape[axis] for axis in other_axes(len(shape), axes)})
 
 
 def _groups(before: Axes, after: Axes) -> list[tuple[list[int], list[int]]]:
@@ -162,18 +165,18 @@ def _groups(before: Axes, after: Axes) -> list[tuple[list[int], list[int]]]:
 def longest_source_axis(node: Node, axis: int) -> int | None:
     """The longest of the axes that a reshape turns into this one."""
     before = node.inputs[0].shape
-    found = [own for old, new in _groups(before, node.outputs[0].shape) if axis in new for own in old]
-    return max(found, key=lambda own: before[own], default=None)
+    found = [source for old, new in _groups(before, node.outputs[0].shape) if axis in new for source in old]
+    return max(found, key=lambda source: before[source], default=None)
 
 
-def _reshape(value: Value, node: Node, axes: Axes, main: int) -> Step | None:
+def _reshape(value: Value, node: Node, axes: Axes, row_axis: int) -> RowMap | None:
     """An id into merged axes becomes one for each."""
     before, after = node.inputs[0].shape, value.shape
     groups = [(old, new) for old, new in _groups(before, after) if set(new) & set(axes)]
-    if node.params["dimensions"] is not None or after[main] == 1:
+    if node.params["dimensions"] is not None or after[row_axis] == 1:
         return None
     if any(new[-1] not in axes for _, new in groups):
-        return _regrouping(value, node, axes, main)
+        return _regrouping(value, node, axes, row_axis)
     if any(math.prod(after[axis] for axis in new) >= 2**31 for _, new in groups):
         return None
     missing = {axis: after[axis] for _, new in groups for axis in new if axis not in axes}
@@ -185,26 +188,27 @@ def _reshape(value: Value, node: Node, axes: Axes, main: int) -> Step | None:
             for axis in reversed(old[1:]):
                 flat, ids[axis] = flat // before[axis], flat % before[axis]
             ids[old[0]] = flat
-        rest = [after[axis] for axis in others(len(after), index.ids)]
+        rest = [after[axis] for axis in other_axes(len(after), index.ids)]
         return [index.at(ids)], lambda rows: rows[0].reshape([*rows[0].shape[: index.rank], *rest])
 
-    source = Source(node.inputs[0], tuple(axis for old, _ in groups for axis in old), longest_source_axis(node, main))
-    return enumerating(Step([source], locate), missing)
+    indexed = tuple(axis for old, _ in groups for axis in old)
+    source = Source(node.inputs[0], indexed, longest_source_axis(node, row_axis))
+    return with_full_axes(RowMap([source], locate), missing)
 
 
-def _regrouping(value: Value, node: Node, axes: Axes, main: int) -> Step | None:
+def _regrouping(value: Value, node: Node, axes: Axes, row_axis: int) -> RowMap | None:
     """A reshape that makes one row of a few, or a few of one, as for work on groups of columns."""
-    before, after, part = node.inputs[0].shape, value.shape, main + 1
-    if axes != tuple(range(part)) or len(before) < part or before[:main] != after[:main]:
+    before, after, part = node.inputs[0].shape, value.shape, row_axis + 1
+    if axes != tuple(range(part)) or len(before) < part or before[:row_axis] != after[:row_axis]:
         return None
-    fewer, more = sorted((before[main], after[main]))
+    fewer, more = sorted((before[row_axis], after[row_axis]))
     count, remainder = divmod(more, fewer)
     if remainder or count > fewer:  # Otherwise the short axis counts tables, and not rows.
         return None
 
-    def joining(index: Index) -> Located:
+    def join_rows(index: Index) -> Located:
         parts = extended(index, {part: count})
-        ids = {axis: parts.ids[axis] for axis in axes} | {main: parts.ids[main] * count + parts.ids[part]}
+        ids = {axis: parts.ids[axis] for axis in axes} | {row_axis: parts.ids[row_axis] * count + parts.ids[part]}
 
         def finish(rows: list[jax.Array]) -> jax.Array:
             batch = rows[0].shape[: index.rank]
@@ -212,19 +216,19 @@ def _regrouping(value: Value, node: Node, axes: Axes, main: int) -> Step | None:
 
         return [parts.at(ids)], finish
 
-    def cutting(index: Index) -> Located:
-        ids = {**index.ids, main: index.ids[main] // count}
+    def split_rows(index: Index) -> Located:
+        ids = {**index.ids, row_axis: index.ids[row_axis] // count}
 
         def finish(rows: list[jax.Array]) -> jax.Array:
             parts = rows[0].reshape(*rows[0].shape[: index.rank], count, *after[part:])
-            return pick(parts, index.at({0: index.ids[main] % count}), ())
+            return pick(parts, index.at({0: index.ids[row_axis] % count}), ())
 
         return [index.at(ids)], finish
 
-    return Step([Source(node.inputs[0], axes, main)], joining if after[main] == fewer else cutting)
+    return RowMap([Source(node.inputs[0], axes, row_axis)], join_rows if after[row_axis] == fewer else split_rows)
 
 
-_UPDATES: dict[str, Callable[[Any, Any], Any]] = {
+_UPDATES: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {
     "dynamic_update_slice": lambda old, new: new,
     "scatter": lambda old, new: new,
     "scatter-add": jnp.add,
@@ -233,42 +237,43 @@ _UPDATES: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-def _update(value: Value, node: Node, axes: Axes, main: int) -> Step | None:
+def _update(value: Value, node: Node, axes: Axes, row_axis: int) -> RowMap | None:
     """Some rows are changed, as by `table.at[0].set(0)`. A row that is overwritten is not touched."""
     shape, overwrites = value.shape, node.name in ("scatter", "dynamic_update_slice")
     if node.name == "dynamic_update_slice":
-        operand, updates, *whole = node.inputs
+        operand, updates, *index_operands = node.inputs
         columns, windows, clips = list(range(len(shape))), {axis: axis for axis in range(len(shape))}, True
     else:
         (operand, indices, updates), numbers = node.inputs, node.params["dimension_numbers"]
         if numbers.operand_batching_dims or (node.name == "scatter" and node.params["update_jaxpr"] is not None):
             return None
-        whole, columns = [indices], list(numbers.scatter_dims_to_operand_dims)
-        windows = dict(zip(others(len(shape), numbers.inserted_window_dims), numbers.update_window_dims))
+        index_operands, columns = [indices], list(numbers.scatter_dims_to_operand_dims)
+        windows = dict(zip(other_axes(len(shape), numbers.inserted_window_dims), numbers.update_window_dims))
         clips = node.params["mode"] == lax.GatherScatterMode.CLIP
     sizes = [updates.shape[windows[axis]] if axis in windows else 1 for axis in range(len(shape))]
-    listed = others(len(updates.shape), windows.values())  # The axes that count the updates.
+    listed = other_axes(len(updates.shape), windows.values())  # The axes that count the updates.
     count = math.prod(updates.shape[axis] for axis in listed)
-    if any(axis not in windows or sizes[axis] < shape[axis] for axis in others(len(shape), axes)):
+    if any(axis not in windows or sizes[axis] < shape[axis] for axis in other_axes(len(shape), axes)):
         return None
-    if not 0 < count <= _MOST_UPDATES or not (overwrites or count == 1 or node.params["unique_indices"]):
+    if not 0 < count <= _MAX_UPDATES or not (overwrites or count == 1 or node.params["unique_indices"]):
         return None
 
     def locate(index: Index, *given: jax.Array) -> Located:
-        corners = jnp.stack([as_ids(own, "An update") for own in given], -1).reshape(count, len(columns))
-        starts, hits = dict.fromkeys(range(len(shape)), jnp.zeros(count, np.int32)), jnp.ones(count, bool)
+        origins = jnp.stack([as_ids(start, "An update") for start in given], -1).reshape(count, len(columns))
+        starts: dict[int, AnyArray] = dict.fromkeys(range(len(shape)), jnp.zeros(count, np.int32))
+        hits = jnp.ones(count, bool)
         for column, axis in enumerate(columns):
-            starts[axis], fits = _within(corners[:, column], shape[axis] - sizes[axis] + 1)
+            starts[axis], fits = _clip(origins[:, column], shape[axis] - sizes[axis] + 1)
             hits &= clips | fits
         each = (1,) * index.rank + (count,)
         hits = hits.reshape(each)
         for axis in axes:
             offsets = index.ids[axis][..., None] - starts[axis].reshape(each)
-            hits = hits & _within(offsets, sizes[axis])[1]
+            hits = hits & _clip(offsets, sizes[axis])[1]
         found, last = hits.any(-1), jnp.where(hits, jnp.arange(count, dtype=np.int32).reshape(each), 0).max(-1)
-        ids = dict(zip(listed, jnp.unravel_index(last, [updates.shape[axis] for axis in listed])))
+        ids: dict[int, AnyArray] = dict(zip(listed, jnp.unravel_index(last, [updates.shape[axis] for axis in listed])))
         for axis in windows.keys() & axes:
-            ids[windows[axis]] = _within(index.ids[axis] - starts[axis][last], sizes[axis])[0]
+            ids[windows[axis]] = _clip(index.ids[axis] - starts[axis][last], sizes[axis])[0]
 
         def finish(rows: list[jax.Array]) -> jax.Array:
             return select(found, _UPDATES[node.name](*rows), rows[0])
@@ -276,11 +281,11 @@ def _update(value: Value, node: Node, axes: Axes, main: int) -> Step | None:
         return [index.at(index.ids, ~found if overwrites else None), index.at(ids, found)], finish
 
     indexed = tuple(sorted([*listed, *(windows[axis] for axis in windows.keys() & axes)]))
-    own = windows.get(main, listed[0] if listed else None)
-    return Step([Source(operand, axes, main), Source(updates, indexed, own)], locate, whole)
+    update_axis = windows.get(row_axis, listed[0] if listed else None)
+    return RowMap([Source(operand, axes, row_axis), Source(updates, indexed, update_axis)], locate, index_operands)
 
 
-MOVES: dict[str, Callable[[Value, Node, Axes, int], Step | None]] = {
+MOVES: dict[str, Callable[[Value, Node, Axes, int], RowMap | None]] = {
     "concatenate": _concatenate,
     "iota": _iota,
     "pad": _pad,

@@ -1,4 +1,8 @@
-"""What is known of an array of indices before it is computed. JAX broadcasts them all to one shape for a gather."""
+"""Static analysis of index arrays: along which axes they vary, and whether they are constant.
+
+JAX broadcasts all the indices of a gather to one shape. This recovers, say, that in `w[ids[:, None], jnp.arange(4)]`
+only the first index is data.
+"""
 
 import functools
 from collections.abc import Callable, Hashable
@@ -11,7 +15,7 @@ from fnopt.sparse.rewrite.graph import Node, Value
 from fnopt.sparse.rewrite.rowwise import ELEMENTWISE, ROW_WISE
 
 _DEPTH = 10  # Enough for what JAX's indexing does to an index.
-_LONGEST_RANGE = 2**12
+_MAX_RANGE = 2**12
 _TYPES = (np.int32, np.int64, np.bool_)
 _FOLLOWED = ELEMENTWISE | {"broadcast_in_dim", "concatenate", "iota", "reshape", "slice", "squeeze", "transpose"}
 _ON_HOST: dict[str, Callable[..., Any]] = {
@@ -35,7 +39,7 @@ class Variation(NamedTuple):
 
 
 def variation_of(value: Value, column: int | None = None) -> Variation:
-    """That of a value, or of one `column` along its last axis."""
+    """The variation of a value, or of one `column` along its last axis."""
     last = len(value.shape) - 1
     while column is not None and (node := value.node) and node.name == "concatenate":
         if node.params["dimension"] != last:
@@ -51,25 +55,29 @@ def variation_of(value: Value, column: int | None = None) -> Variation:
     return Variation(axes if column is None else axes - {last}, is_constant, values)
 
 
-def _variation(value: Value, depth: int, known: dict[Value, Variation]) -> Variation:
-    node, long = value.node, frozenset(axis for axis, length in enumerate(value.shape) if length != 1)
-    if value in known:
-        return known[value]
+def _variation(value: Value, depth: int, cache: dict[Value, Variation]) -> Variation:
+    node, varying = value.node, frozenset(axis for axis, length in enumerate(value.shape) if length != 1)
+    if value in cache:
+        return cache[value]
     if _is_number(value):
-        return Variation(long, True, np.asarray(value.constant))
+        return Variation(varying, True, np.asarray(value.constant))
     if node is None or not depth or node.name not in _FOLLOWED or node.name in ("concatenate", "slice"):
-        return Variation(long, False)
+        return Variation(varying, False)
     if node.name == "iota":
         axis = node.params["dimension"]
         shape = [length if i == axis else 1 for i, length in enumerate(value.shape)]
-        is_known = shape[axis] <= _LONGEST_RANGE and value.aval.dtype in _TYPES
-        return Variation(long & {axis}, True, np.arange(shape[axis]).reshape(shape) if is_known else None)
-    operands = [_variation(operand, depth - 1, known) for operand in node.inputs]
+        is_known = shape[axis] <= _MAX_RANGE and value.aval.dtype in _TYPES
+        return Variation(varying & {axis}, True, np.arange(shape[axis]).reshape(shape) if is_known else None)
+    operands = [_variation(operand, depth - 1, cache) for operand in node.inputs]
     if node.name in ROW_WISE:
-        along = {axis: ROW_WISE[node.name](node, axis) or () for axis in long}
-        long = frozenset(axis for axis in long if any(i in own.axes for i, own in zip(along[axis], operands)))
-    known[value] = Variation(long, all(own.is_constant for own in operands), _computed(value, node, operands))
-    return known[value]
+        along = {axis: ROW_WISE[node.name](node, axis) or () for axis in varying}
+        varying = frozenset(
+            axis for axis in varying if any(i in operand.axes for i, operand in zip(along[axis], operands))
+        )
+    cache[value] = Variation(
+        varying, all(operand.is_constant for operand in operands), _computed(value, node, operands)
+    )
+    return cache[value]
 
 
 def _is_number(value: Value) -> bool:
@@ -77,7 +85,7 @@ def _is_number(value: Value) -> bool:
 
 
 def _computed(value: Value, node: Node, operands: list[Variation]) -> np.ndarray | None:
-    arrays = [own.values for own in operands if own.values is not None]
+    arrays = [operand.values for operand in operands if operand.values is not None]
     if len(arrays) < len(operands) or value.aval.dtype not in _TYPES:
         return None
     if node.name == "broadcast_in_dim":
@@ -87,7 +95,7 @@ def _computed(value: Value, node: Node, operands: list[Variation]) -> np.ndarray
     return np.asarray(_ON_HOST[node.name](*arrays), value.aval.dtype) if node.name in _ON_HOST else None
 
 
-def expression(value: Value) -> Hashable:
+def expression_key(value: Value) -> Hashable:
     """Equal for two values only if they are computed alike, as the indices of `a[ids]` and `b[ids]` are."""
 
     @functools.cache

@@ -1,18 +1,19 @@
-"""Gathers and slices in one form: a window of the operand, which starts at given places.
+"""Gathers and slices in one form: a window of the operand, with a start and a size on each axis.
 
-A window that is needed whole is a lookup. One that is itself looked up only shifts the ids.
+A window whose result is needed whole is a lookup. One whose result is itself looked up only shifts the ids.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax import lax
 
+from fnopt.params.paths import AnyArray
 from fnopt.sparse.rewrite.graph import Node, Value
-from fnopt.sparse.rewrite.index import others
+from fnopt.sparse.rewrite.index import other_axes
 from fnopt.sparse.rewrite.variation import Variation, variation_of
 from fnopt.sparse.rows import as_ids
 
@@ -32,7 +33,7 @@ class Span(NamedTuple):
     """Whether a loop or `vmap` runs over the axis, so that its starts are not ids."""
 
     @property
-    def is_cut(self) -> bool:
+    def is_sliced(self) -> bool:
         return self.size < self.length or self.out is None
 
     @property
@@ -46,29 +47,36 @@ class Span(NamedTuple):
 
     @property
     def is_data(self) -> bool:
+        """Whether the starts depend on arguments of the loss, and not only on literals and `arange`."""
         return isinstance(self.start, Variation) and not self.start.is_constant
 
 
 class Window(NamedTuple):
-    """`starts(*whole)` gives the starts that are not numbers, with one axis for each of the result's `batch` axes."""
+    """A gather or a slice, with a `Span` for each axis of its operand.
+
+    `batch` lists the axes of the result that run over the ids. `starts(*index_operands)` gives, by axis, the starts
+    that are not static, each with those batch axes. `mode` and `fill` say what a start out of range gives.
+    """
 
     result: Value
     operand: Value
     spans: list[Span]
     batch: Sequence[int] = ()
-    whole: Sequence[Value] = ()
-    starts: Callable[..., dict[int, Any]] = lambda: {}
+    index_operands: Sequence[Value] = ()
+    starts: Callable[..., dict[int, AnyArray]] = lambda: {}
     mode: Mode = Mode.CLIP
-    fill: Any = None
+    fill: float | None = None
 
     @property
     def num_ids(self) -> int:
         return math.prod(self.result.shape[axis] for axis in self.batch)
 
     @property
-    def main(self) -> int | None:
-        """As a lookup, the operand's axis that tells rows apart. It is None if the window is no lookup."""
-        short = {i: span for i, span in enumerate(self.spans) if span.is_cut and span.is_short and not span.is_mapped}
+    def row_axis(self) -> int | None:
+        """The operand's axis that the window looks rows up on, or None if it is no lookup."""
+        short = {
+            i: span for i, span in enumerate(self.spans) if span.is_sliced and span.is_short and not span.is_mapped
+        }
         last = len(self.spans) - 1
         if last in short and any(span.length >= short[last].length for i, span in short.items() if i != last):
             del short[last]  # It picks columns.
@@ -78,7 +86,7 @@ class Window(NamedTuple):
     def is_plain(self) -> bool:
         """Whether it looks up ids on axis 0 and names each only once, as `table[ids, ::2]` does not."""
         first, *rest = self.spans
-        if self.main != 0 or not first.is_by_ids or not isinstance(first.start, Variation):
+        if self.row_axis != 0 or not first.is_by_ids or not isinstance(first.start, Variation):
             return False
         return all(isinstance(span.start, int) or span.start.axes <= first.start.axes for span in rest)
 
@@ -100,7 +108,7 @@ def _one_axis(value: Value, node: Node) -> Window:
         span = Span(length, 1, None, value.position)
     else:
         span = Span(length, 1, None, Variation(frozenset(), True), is_mapped=True)
-    spans = [Span(own, own, i - (i > axis and span.out is None)) for i, own in enumerate(operand.shape)]
+    spans = [Span(n, n, i - (i > axis and span.out is None)) for i, n in enumerate(operand.shape)]
     spans[axis] = span
     return Window(value, operand, spans, (), node.inputs[1:], lambda *given: dict(zip([axis], given)))
 
@@ -114,8 +122,8 @@ def _dynamic_slice(value: Value, node: Node) -> Window:
         else:
             spans.append(Span(length, size, axis, variation_of(start)))
 
-    def given(*starts: jax.Array) -> dict[int, Any]:
-        return {i: as_ids(own, "A lookup") for i, own in enumerate(starts) if isinstance(spans[i].start, Variation)}
+    def given(*starts: jax.Array) -> dict[int, AnyArray]:
+        return {i: as_ids(start, "A lookup") for i, start in enumerate(starts) if isinstance(spans[i].start, Variation)}
 
     return Window(value, operand, spans, (), starts, given)
 
@@ -124,8 +132,8 @@ def _gather(value: Value, node: Node) -> Window | None:
     (operand, indices), numbers, mode = node.inputs, node.params["dimension_numbers"], node.params["mode"]
     if mode not in (Mode.CLIP, Mode.FILL_OR_DROP, Mode.PROMISE_IN_BOUNDS):
         return None
-    batch = others(len(value.shape), numbers.offset_dims)
-    kept = others(len(operand.shape), (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims))
+    batch = other_axes(len(value.shape), numbers.offset_dims)
+    kept = other_axes(len(operand.shape), (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims))
     outs = dict(zip(kept, map(int, numbers.offset_dims)))
     mapped = dict(zip(map(int, numbers.operand_batching_dims), map(int, numbers.start_indices_batching_dims)))
     columns = {int(axis): column for column, axis in enumerate(numbers.start_index_map)}
@@ -136,7 +144,7 @@ def _gather(value: Value, node: Node) -> Window | None:
         for axis, (length, size) in enumerate(zip(operand.shape, node.params["slice_sizes"]))
     ]
 
-    def given(array: jax.Array) -> dict[int, Any]:
+    def given(array: jax.Array) -> dict[int, AnyArray]:
         starts = {}
         for axis, variation in varied.items():
             shape = [length if i in variation.axes else 1 for i, length in enumerate(indices.shape[:-1])]

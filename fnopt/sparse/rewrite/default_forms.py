@@ -1,6 +1,6 @@
-"""Which lookups give `Rows` in `fnopt.grad` without `sparse=`.
+"""The forms of lookup that give `Rows` in `fnopt.grad` without `sparse=`. All others are opt-in.
 
-Callers may do arithmetic on a gradient that has always been an array, so the set must not grow.
+The set must not grow: a caller's code may do arithmetic on a gradient that is an array today.
 """
 
 from fnopt.sparse.rewrite.graph import Node, Value
@@ -10,8 +10,8 @@ _ALWAYS = ANNOTATIONS | {"add", "add_any", "sub", "neg", "convert_element_type",
 _CALLS = ("call", "cond", "differentiated_as")
 
 
-def keeps_rows(node: Node, operand: Value) -> bool:
-    """Whether a lookup on axis 0 may have passed from the node to this operand."""
+def allows(node: Node, operand: Value) -> bool:
+    """Whether a lookup on axis 0 may move past this node to this operand without `sparse=`."""
     if node.name in ("mul", "div"):
         left, right = node.inputs
         other = right if operand is left else left if node.name == "mul" else operand
