@@ -150,9 +150,8 @@ def row_wise(value: Value, node: Node, axes: tuple[int, ...], row_axis: int) -> 
     if node.name == "broadcast_in_dim":
         changes["shape"] = tuple(1 if axis in axes else length for axis, length in enumerate(value.shape))
     if node.name == "dot_general":
-        changes["dimension_numbers"] = tuple(
-            tuple(map(_without, x, axis_maps)) for x in node.params["dimension_numbers"]
-        )
+        numbers = node.params["dimension_numbers"]
+        changes["dimension_numbers"] = tuple(tuple(map(_without, pair, axis_maps)) for pair in numbers)
 
     def on_one_row(*rows: jax.Array) -> jax.Array:
         """The indexed axes come back with length 1, so that the node's parameters still fit."""

@@ -71,12 +71,9 @@ def _variation(value: Value, depth: int, cache: dict[Value, Variation]) -> Varia
     operands = [_variation(operand, depth - 1, cache) for operand in node.inputs]
     if node.name in ROW_WISE:
         along = {axis: ROW_WISE[node.name](node, axis) or () for axis in varying}
-        varying = frozenset(
-            axis for axis in varying if any(i in operand.axes for i, operand in zip(along[axis], operands))
-        )
-    cache[value] = Variation(
-        varying, all(operand.is_constant for operand in operands), _computed(value, node, operands)
-    )
+        varying = frozenset(axis for axis in varying if any(i in x.axes for i, x in zip(along[axis], operands)))
+    is_constant = all(operand.is_constant for operand in operands)
+    cache[value] = Variation(varying, is_constant, _computed(value, node, operands))
     return cache[value]
 
 
