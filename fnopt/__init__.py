@@ -27,6 +27,7 @@ from fnopt.rules.rowwise_adam import rowwise_adam
 from fnopt.rules.rule import rule
 from fnopt.rules.schedules import cyclical
 from fnopt.rules.sgd import exponentiated_gradient, sgd
+from fnopt.rules.stages import gradient_stage, parameter_stage
 from fnopt.sparse.arithmetic import add, pmean, psum, scale, to_dense
 from fnopt.sparse.explain import explain
 from fnopt.sparse.grad import grad, value_and_grad
@@ -67,6 +68,7 @@ __all__ = [
     "global_norm",
     "glorot",
     "grad",
+    "gradient_stage",
     "interop",
     "lion",
     "load",
@@ -77,6 +79,7 @@ __all__ = [
     "muon",
     "ops",
     "pack",
+    "parameter_stage",
     "plot",
     "pmean",
     "presets",

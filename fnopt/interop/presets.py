@@ -18,7 +18,7 @@ from fnopt.rules.adam import adam, amsgrad
 from fnopt.rules.average import average as moving_average
 from fnopt.rules.clipping import clip_by_global_norm
 from fnopt.rules.rmsprop import adadelta, rmsprop
-from fnopt.rules.rule import Options, shipped
+from fnopt.rules.rule import Options, builtin_rule
 from fnopt.rules.schedules import cyclical
 from fnopt.rules.sgd import checked_momentum, exponentiated_gradient, sgd, velocity_slot, with_momentum
 
@@ -128,7 +128,7 @@ def _dynet_average(average: Any) -> Optimizer:
     return moving_average(average.get("beta"), average.get("every", 1))
 
 
-@shipped(init=velocity_slot)
+@builtin_rule(init=velocity_slot)
 def _clstm(param: jax.Array, grad: jax.Array, velocity: Any, *, lr: Any, momentum: Any, clip: Any) -> Any:
     step, _ = with_momentum(grad, velocity, momentum, nesterov=False)
     if clip is not None:
@@ -156,7 +156,7 @@ def clstm(
     return _clstm.build("clstm", lr, {"momentum": checked_momentum("clstm", momentum), "clip": clip}, **options)
 
 
-@shipped(idle=lambda values: Idle(), linear=True)
+@builtin_rule(idle=lambda values: Idle(), linear=True)
 def _cslm(param: jax.Array, grad: jax.Array, *, lr: Any, batch_size: int, lr_coeff: Any) -> jax.Array:
     return param - lr_coeff * lr / batch_size**0.5 * grad
 

@@ -33,10 +33,7 @@ class Accumulator(Stage):
     every: int
     max_ids: tuple[tuple[tuple[str, ...], int], ...]
     phase: ClassVar = "accumulate"
-
-    @property
-    def kind(self) -> str:
-        return "accumulate"
+    kind: str = "accumulate"
 
     @property
     def patterns(self) -> list[str]:

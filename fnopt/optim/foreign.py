@@ -56,10 +56,7 @@ class Foreign(Stage):
     rowwise: bool
     phase: ClassVar = "grad"
     sees_paths: ClassVar = True
-
-    @property
-    def kind(self) -> str:
-        return "from_optax"
+    kind: str = "from_optax"
 
     @functools.cached_property
     def _joined(self) -> Any:
@@ -191,4 +188,4 @@ class ForeignRule(Foreign):
 
     def apply(self, param: jax.Array, grad: Any, slots: Arrays, context: Any) -> tuple[jax.Array, Any, Arrays]:
         param, update, slots = super().apply(param, grad, slots, context)
-        return (param + context["lr_scale"] * update).astype(param.dtype), None, slots
+        return (param + context["lr_scale"] * update).astype(param.dtype), grad, slots

@@ -1,7 +1,7 @@
 """Checking hyperparameters where they are given, so that a mistake is reported at its own line."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -12,6 +12,8 @@ from jax.typing import DTypeLike
 Scalar = float | jax.Array
 Rate = Scalar | Callable[[Any], Any]
 """A number, or a function from the step, counted from 0, to a number."""
+Hyperparameters = Mapping[str, Any]
+"""A stage's keyword arguments by name: numbers, flags and, until they are evaluated for a step, schedules."""
 
 
 def is_known(value: Any) -> bool:

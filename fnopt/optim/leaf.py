@@ -81,16 +81,22 @@ class _Rows(NamedTuple):
         return array.sum(tuple(range(self.ids is not None, array.ndim)), array.dtype)
 
 
+def _apply_stages(
+    uses: tuple[Use, ...], contexts: Contexts, block: Block, grad: jax.Array, touched: jax.Array | None
+) -> tuple[jax.Array, jax.Array, dict[str, Arrays]]:
+    """The parameter, gradient and slots after some stages. Lazy ones leave alone the rows that are not `touched`."""
+    param, slots = block.param, dict(block.slots)
+    for label, stage, exact, _ in uses:
+        old = param, grad, slots[label]
+        param, grad, slots[label] = choose(None if exact else touched, stage.apply(*old, contexts[label]), old)
+    return param, grad, slots
+
+
 def step_rows(leaf: Leaf, contexts: Contexts, state: LeafState, step: jax.Array, rows: _Rows) -> Block:
-    """The stored rows after one step. Lazy stages leave alone those that the batch did not name."""
-    param, slots, stamp = catch_up(leaf, upcast(rows.stored), state)
-    grad, touched = rows.grad, rows.touched if leaf.idles else None
-    for label, stage, exact, _ in leaf.uses:
-        new_param, new_grad, new_slots = stage.apply(param, grad, slots[label], contexts[label])
-        if not exact:
-            new_param, new_slots = choose(touched, (new_param, new_slots), (param, slots[label]))
-            new_grad = new_grad if new_grad is None else choose(touched, new_grad, grad)
-        param, grad, slots[label] = new_param, new_grad, new_slots
+    """The stored rows after one step: upcast, catch up, apply every stage, and round."""
+    block = catch_up(leaf, upcast(rows.stored), state)
+    param, _, slots = _apply_stages(leaf.uses, contexts, block, rows.grad, rows.touched if leaf.idles else None)
+    stamp = block.stamp
     if state.ledger is not None and stamp is not None:
         stamp += 1
     new = _downcast(Block(param, slots, stamp), rows.stored, state, step, rows.ids)
@@ -117,18 +123,36 @@ def _reduce(
     return function(_whole(stored, grad))
 
 
-def reaching(leaf: Leaf, contexts: Contexts, state: LeafState, grad: jax.Array) -> jax.Array:
-    """A gradient after the stages that have been prepared so far. Those need no parameter and no slots."""
+def _transformed(leaf: Leaf, contexts: Contexts, state: LeafState, rows: _Rows) -> jax.Array:
+    """The gradient of some rows after the stages that have been prepared so far."""
     uses = tuple(use for use in leaf.uses if use.label in contexts)
     contexts = _prepare(leaf, uses, contexts, state)[0]
-    for label, stage, *_ in uses:
-        grad = stage.apply(grad, grad, {}, contexts[label])[1]
+    if not _reads_rows(leaf, contexts):  # The gradient stands in for the parameter, which nothing uses.
+        return _apply_stages(uses, contexts, Block(rows.grad, {x: {} for x in contexts}, None), rows.grad, None)[1]
+    grad = _apply_stages(uses, contexts, catch_up(leaf, upcast(rows.stored), state), rows.grad, rows.touched)[1]
+    if rows.ids is None and leaf.frozen_rows is not None:
+        return choose(jnp.asarray(~leaf.frozen_rows), grad, rows.grad)
     return grad
 
 
-def square_sum(leaf: Leaf, contexts: Contexts, state: LeafState, grad: LeafGradient) -> jax.Array:
-    """The squared norm of what `reaching` gives, with repeated ids summed first."""
-    return _reduce(lambda rows: (rows.total(jnp.square(reaching(leaf, contexts, state, rows.grad))),), None, grad)[0]
+def _reads_rows(leaf: Leaf, contexts: Contexts) -> bool:
+    return any(use.stage.reads_rows for use in leaf.uses if use.label in contexts)
+
+
+def transformed_gradient(
+    leaf: Leaf, contexts: Contexts, stored: Block, state: LeafState, grad: DenseGradient
+) -> jax.Array:
+    """A dense gradient after the stages that have been prepared so far."""
+    return _transformed(leaf, contexts, state, _whole(stored, grad))
+
+
+def square_sum(leaf: Leaf, contexts: Contexts, stored: Block, state: LeafState, grad: LeafGradient) -> jax.Array:
+    """The squared norm of the gradient after the stages that have been prepared so far, with repeated ids summed."""
+
+    def squares(rows: _Rows) -> tuple[jax.Array]:
+        return (rows.total(jnp.square(_transformed(leaf, contexts, state, rows))),)
+
+    return _reduce(squares, stored if _reads_rows(leaf, contexts) else None, grad)[0]
 
 
 def size(leaf: Leaf, grad: LeafGradient) -> jax.Array:

@@ -44,10 +44,7 @@ class Guard(Stage):
     phase: ClassVar = "guard"
     rehearses: ClassVar[bool] = True
     """Otherwise it judges the gradient alone, which is cheaper."""
-
-    @property
-    def kind(self) -> str:
-        return "skip_nonfinite"
+    kind: str = "skip_nonfinite"
 
     def init_shared(self, scope: Any) -> Arrays:
         return {"skips": jnp.zeros((), jnp.int32)}

@@ -39,7 +39,7 @@ def agree(a: np.ndarray, b: np.ndarray) -> bool:
     return a.shape == b.shape and np.allclose(a, b, rtol=0, atol=1e-5 * scale, equal_nan=True)
 
 
-def keeps_apart(init: Callable[[Any], Any], step: Callable[..., Any], span: Span, row_shape: tuple[int, ...]) -> bool:
+def respects_span(init: Callable[[Any], Any], step: Callable[..., Any], span: Span, row_shape: tuple[int, ...]) -> bool:
     """Whether `step(param, grad, init(param))` treats each entry, or each row, on its own.
 
     Making one of them huge or NaN must change nothing elsewhere, and some rows alone must get the results
@@ -76,7 +76,7 @@ class Trials:
 
     @functools.cached_property
     def is_row_by_row(self) -> bool | None:
-        return _attempt(lambda: keeps_apart(self._transformation.init, self._run, "row", (3,)))
+        return _attempt(lambda: respects_span(self._transformation.init, self._run, "row", (3,)))
 
     @functools.cached_property
     def ignores_shapes(self) -> bool | None:

@@ -21,10 +21,7 @@ class LossScale(Guard):
     growth_interval: int
     min_scale: float
     rehearses: ClassVar = False
-
-    @property
-    def kind(self) -> str:
-        return "loss_scale"
+    kind: str = "loss_scale"
 
     def init_shared(self, scope: Scope) -> Arrays:
         own = {"scale": jnp.full((), self.initial, jnp.float32), "streak": jnp.zeros((), jnp.int32)}

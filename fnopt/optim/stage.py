@@ -12,6 +12,11 @@ from fnopt.params.paths import Arrays, PyTree
 
 Phase = Literal["accumulate", "guard", "grad", "rule", "param"]
 Span = Literal["element", "row", "leaf"]
+Slots = dict[str, jax.Array]
+Shared = dict[str, jax.Array]
+Metrics = dict[str, jax.Array]
+Applied = tuple[jax.Array, jax.Array, Slots]
+Mask = PyTree | Callable[[PyTree], PyTree]
 
 SCALARS = "scalars"
 """The key, among a leaf's slots, of what a stage keeps for the leaf as a whole and not for each row."""
@@ -100,6 +105,7 @@ class Stage:
     """
 
     name: str
+    kind: str
     phase: ClassVar[Phase]
     reduces: ClassVar[bool] = False
     """Whether `prepare` looks at the gradients."""
@@ -107,6 +113,8 @@ class Stage:
     """Whether it may treat two leaves of one shape differently, so that they cannot share a trace."""
     follower: ClassVar[Follower | None] = None
     """The slot that follows the parameter, in every row and at every step, whether or not the stage is `exact`."""
+
+    rounding = "stochastic"
 
     def span(self, ndim: int) -> Span:
         """How much of a leaf with `ndim` axes `apply` must see at once."""
@@ -190,18 +198,13 @@ class Stage:
         return False
 
     @property
-    def rounding(self) -> str:
-        """How a rule's results are written to 16-bit arrays."""
-        return "stochastic"
+    def reads_rows(self) -> bool:
+        """For a gradient stage: whether `apply` uses the parameter or slots, which a later norm must then read too."""
+        return False
 
     def arguments(self) -> Mapping[str, Any]:
         """What the user passed, for printing."""
-        return {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.name != "name"}
-
-    @property
-    def kind(self) -> str:
-        """The function that made the stage."""
-        raise NotImplementedError
+        return {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.name not in ("name", "kind")}
 
     def settings(self) -> list[str]:
         """The arguments as they would be written in the call."""

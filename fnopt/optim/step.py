@@ -56,13 +56,16 @@ def update(
     contexts: dict[str, Any] = {}
 
     def incoming(path: str) -> Incoming:
-        leaf, grad, scalars = plan.leaves[path], grads[path], shares[path][1]._replace(ledger=None)
+        leaf, grad = plan.leaves[path], grads[path]
 
         def array() -> jax.Array:
             assert isinstance(grad, DenseGradient)  # A stage that asks has the span of a leaf.
-            return leaves.reaching(leaf, contexts, scalars, grad.values)
+            return leaves.transformed_gradient(leaf, contexts, *shares[path], grad)
 
-        return Incoming(lambda: traces.call(leaves.square_sum, leaf, contexts, key=len(contexts))(scalars, grad), array)
+        def square_sum() -> jax.Array:
+            return traces.call(leaves.square_sum, leaf, contexts, key=len(contexts))(*shares[path], grad)
+
+        return Incoming(square_sum, array)
 
     prepared = {}
     for label, stage in plan.stages.items():

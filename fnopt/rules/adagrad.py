@@ -11,7 +11,7 @@ from fnopt.optim.hyper import Rate, Scalar, number
 from fnopt.optim.optimizer import Optimizer
 from fnopt.optim.stage import Idle
 from fnopt.rules.roots import inverse_sqrt, sqrt
-from fnopt.rules.rule import Options, shipped
+from fnopt.rules.rule import Options, builtin_rule
 
 
 def _at_least_zero(owner: str, **values: Any) -> dict[str, Any]:
@@ -22,7 +22,7 @@ def _total(param: jax.Array, values: Mapping[str, Any]) -> dict[str, Any]:
     return {"total": values["initial_accumulator_value"]}
 
 
-@shipped(init=_total, idle=lambda values: Idle())
+@builtin_rule(init=_total, idle=lambda values: Idle())
 def _adagrad(
     param: jax.Array, grad: jax.Array, total: jax.Array, *, lr: Any, initial_accumulator_value: Any, eps: Any
 ) -> Any:
@@ -49,7 +49,7 @@ def adagrad(
     return _adagrad.build("adagrad", lr, values, **options)
 
 
-@shipped(
+@builtin_rule(
     init=lambda param, values: {"total": jnp.full(param.shape[:1], values["initial_accumulator_value"])},
     span="row",
     idle=lambda values: Idle(),
@@ -79,7 +79,7 @@ def rowwise_adagrad(
     return _rowwise_adagrad.build("rowwise_adagrad", lr, values, **options)
 
 
-@shipped(init=_total, idle=lambda values: "it recomputes every row from its slots and the present rate")
+@builtin_rule(init=_total, idle=lambda values: "it recomputes every row from its slots and the present rate")
 def _ftrl(
     param: jax.Array,
     grad: jax.Array,

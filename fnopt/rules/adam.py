@@ -11,7 +11,7 @@ from fnopt.optim.optimizer import Optimizer
 from fnopt.optim.stage import Idle
 from fnopt.rules.idle import adam_coasting, coasting, decoupled_decay
 from fnopt.rules.roots import sqrt
-from fnopt.rules.rule import Options, shipped
+from fnopt.rules.rule import Options, builtin_rule
 
 
 def checked_betas(owner: str, b1: Any, b2: Any, **others: Any) -> dict[str, Any]:
@@ -49,7 +49,7 @@ def adam_idle(values: Mapping[str, Any]) -> Idle | str:
     return adam_coasting(b1, b2, eps, _idle_numerator, lambda count: 1.0 if raw else 1 - b2**count, shrink)
 
 
-@shipped(idle=adam_idle)
+@builtin_rule(idle=adam_idle)
 def adam_formula(
     param: jax.Array,
     grad: jax.Array,
@@ -145,7 +145,7 @@ def _amsgrad_idle(values: Mapping[str, Any]) -> Idle:
     )
 
 
-@shipped(idle=_amsgrad_idle)
+@builtin_rule(idle=_amsgrad_idle)
 def _amsgrad(
     param: jax.Array,
     grad: jax.Array,
@@ -212,7 +212,7 @@ def _lion_idle(values: Mapping[str, Any]) -> Idle:
     )
 
 
-@shipped(idle=_lion_idle)
+@builtin_rule(idle=_lion_idle)
 def _lion(param: jax.Array, grad: jax.Array, mu: jax.Array, *, lr: Any, b1: Any, b2: Any, weight_decay: Any) -> Any:
     step = jnp.sign(b1 * mu + (1 - b1) * grad)
     return param - lr * decayed(step, param, weight_decay), b2 * mu + (1 - b2) * grad

@@ -25,10 +25,7 @@ class Average(Averaging):
     every: int
     phase: ClassVar = "param"
     follower: ClassVar = Follower("value", lambda context: context["share"])
-
-    @property
-    def kind(self) -> str:
-        return "average"
+    kind: str = "average"
 
     def mass(self, samples: jax.Array) -> jax.Array:
         """The total weight of the latest `samples` samples, which is given as a float."""

@@ -1,7 +1,6 @@
 """Gradient stages. They see a table's gradient after repeated ids have been summed."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import jax
@@ -9,9 +8,10 @@ import jax.numpy as jnp
 
 from fnopt.optim.hyper import Scalar, is_known, positive, scalar, stage_name
 from fnopt.optim.optimizer import Optimizer
-from fnopt.optim.stage import Prepared, Scope, Stage, StepInputs
+from fnopt.optim.stage import Idle, Prepared, Scope, Stage, StepInputs
 from fnopt.params.paths import Arrays
 from fnopt.rules.roots import sqrt
+from fnopt.rules.stages import builtin_stage
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -19,10 +19,7 @@ class _ClipByGlobalNorm(Stage):
     max_norm: Any
     phase: ClassVar = "grad"
     reduces: ClassVar = True
-
-    @property
-    def kind(self) -> str:
-        return "clip_by_global_norm"
+    kind: str = "clip_by_global_norm"
 
     def init_shared(self, scope: Scope) -> Arrays:
         return {"norm": jnp.zeros((), jnp.float32), "clips": jnp.zeros((), jnp.int32)}
@@ -58,21 +55,9 @@ def clip_by_global_norm(max_norm: Scalar, *, name: str | None = None) -> Optimiz
     return Optimizer(_ClipByGlobalNorm(name=stage_name(kind, name), max_norm=positive(kind, "max_norm", max_norm)))
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
-class _ClipByValue(Stage):
-    low: Any
-    high: Any
-    phase: ClassVar = "grad"
-
-    @property
-    def kind(self) -> str:
-        return "clip_by_value"
-
-    def arguments(self) -> Mapping[str, Any]:
-        return {"limit": self.low, "high": self.high}
-
-    def apply(self, param: jax.Array, grad: Any, slots: Arrays, context: Any) -> tuple[jax.Array, Any, Arrays]:
-        return param, jnp.clip(grad, self.low, self.high).astype(grad.dtype), slots
+@builtin_stage("grad", idle=lambda values: Idle())
+def _clip_by_value(param: jax.Array, grad: jax.Array, *, limit: Scalar, high: Scalar) -> jax.Array:
+    return jnp.clip(grad, limit, high)
 
 
 def clip_by_value(limit: Scalar, high: Scalar | None = None, *, name: str | None = None) -> Optimizer:
@@ -90,4 +75,4 @@ def clip_by_value(limit: Scalar, high: Scalar | None = None, *, name: str | None
         raise ValueError(
             f"{kind} needs a range that holds 0, the gradient of an untouched row, but got [{low}, {top}]."
         )
-    return Optimizer(_ClipByValue(name=stage_name(kind, name), low=low, high=top))
+    return _clip_by_value(limit=low, high=top, name=name)

@@ -1,35 +1,20 @@
 """Parameter stages that shrink or limit what the rule produced. Unless `exact`, they act on touched rows."""
 
-import dataclasses
-from typing import Any, ClassVar
-
 import jax
 import jax.numpy as jnp
 
-from fnopt.optim.hyper import Rate, Scalar, at_step, is_known, is_zero, positive, rate, scalar, stage_name
+from fnopt.optim.hyper import Hyperparameters, Rate, Scalar, is_known, is_zero, positive, rate, scalar
 from fnopt.optim.optimizer import Optimizer
-from fnopt.optim.stage import Idle, Prepared, Span, Stage, StepInputs
-from fnopt.params.paths import Arrays
+from fnopt.optim.stage import Idle
 from fnopt.rules.roots import inverse_sqrt
+from fnopt.rules.stages import builtin_stage
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
-class _WeightDecay(Stage):
-    d: Any
-    phase: ClassVar = "param"
-
-    @property
-    def kind(self) -> str:
-        return "weight_decay"
-
-    def prepare(self, shared: Arrays, inputs: StepInputs) -> Prepared:
-        return Prepared(at_step(self.d, inputs.step, inputs.scope.dtype), shared)
-
-    def apply(self, param: jax.Array, grad: Any, slots: Arrays, context: Any) -> tuple[jax.Array, Any, Arrays]:
-        return (param - context * param).astype(param.dtype), grad, slots
-
-    def idle(self) -> Idle:
-        return Idle() if is_zero(self.d) else Idle(shrink=lambda d: d)
+@builtin_stage(
+    "param", idle=lambda values: Idle() if is_zero(values["d"]) else Idle(shrink=lambda context: context["d"])
+)
+def _weight_decay(param: jax.Array, *, d: Scalar) -> jax.Array:
+    return param - d * param
 
 
 def weight_decay(d: Rate, *, name: str | None = None) -> Optimizer:
@@ -40,28 +25,20 @@ def weight_decay(d: Rate, *, name: str | None = None) -> Optimizer:
     >>> opt.update(w, jnp.ones(1), opt.init(w))[0].tolist()
     [3.0]
     """
-    return Optimizer(_WeightDecay(name=stage_name("weight_decay", name), d=rate("weight_decay", "d", d, below=1)))
+    return _weight_decay(d=rate("weight_decay", "d", d, below=1), name=name)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
-class _Constraint(Stage):
-    phase: ClassVar = "param"
-
-    def idle(self) -> str:
-        return "a constraint is not linear (leave it outside `exact`)"
+def _not_linear(values: Hyperparameters) -> str:
+    return "a constraint is not linear (leave it outside `exact`)"
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
-class _ClipParams(_Constraint):
-    low: Any
-    high: Any
+def _squared_row_norms(param: jax.Array) -> jax.Array:
+    return jnp.sum(param**2, axis=tuple(range(1, param.ndim)), keepdims=True)
 
-    @property
-    def kind(self) -> str:
-        return "clip_params"
 
-    def apply(self, param: jax.Array, grad: Any, slots: Arrays, context: Any) -> tuple[jax.Array, Any, Arrays]:
-        return jnp.clip(param, self.low, self.high).astype(param.dtype), grad, slots
+@builtin_stage("param", idle=_not_linear)
+def _clip_params(param: jax.Array, *, low: Scalar, high: Scalar) -> jax.Array:
+    return jnp.clip(param, low, high)
 
 
 def clip_params(low: Scalar | None, high: Scalar | None, *, name: str | None = None) -> Optimizer:
@@ -76,25 +53,14 @@ def clip_params(low: Scalar | None, high: Scalar | None, *, name: str | None = N
     top = jnp.inf if high is None else scalar("clip_params", "high", high)
     if is_known(bottom) and is_known(top) and not bottom <= top:
         raise ValueError(f"clip_params needs two numbers with low at most high, but got {low} and {high}.")
-    return Optimizer(_ClipParams(name=stage_name("clip_params", name), low=bottom, high=top))
+    return _clip_params(low=bottom, high=top, name=name)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
-class _MaxNorm(_Constraint):
-    radius: Any
-
-    @property
-    def kind(self) -> str:
-        return "max_norm"
-
-    def span(self, ndim: int) -> Span:
-        return "row"
-
-    def apply(self, param: jax.Array, grad: Any, slots: Arrays, context: Any) -> tuple[jax.Array, Any, Arrays]:
-        square = jnp.sum(param**2, axis=tuple(range(1, param.ndim)), keepdims=True)
-        long = square > self.radius**2
-        shortened = param * (self.radius / jnp.sqrt(jnp.where(long, square, 1)))
-        return jnp.where(long, shortened, param).astype(param.dtype), grad, slots
+@builtin_stage("param", idle=_not_linear, span="row")
+def _max_norm(param: jax.Array, *, radius: Scalar) -> jax.Array:
+    square = _squared_row_norms(param)
+    too_long = square > radius**2
+    return jnp.where(too_long, param * (radius / jnp.sqrt(jnp.where(too_long, square, 1))), param)
 
 
 def max_norm(radius: Scalar, *, name: str | None = None) -> Optimizer:
@@ -105,28 +71,20 @@ def max_norm(radius: Scalar, *, name: str | None = None) -> Optimizer:
     >>> opt.update(w, jnp.zeros((2, 2)), opt.init(w))[0].tolist()
     [[1.5, 2.0], [1.0, 0.0]]
     """
-    return Optimizer(_MaxNorm(name=stage_name("max_norm", name), radius=positive("max_norm", "radius", radius)))
+    return _max_norm(radius=positive("max_norm", "radius", radius), name=name)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
-class _UnitNorm(_Constraint):
-    @property
-    def kind(self) -> str:
-        return "unit_norm"
+def _require_rows(path: str, param: jax.ShapeDtypeStruct) -> None:
+    if param.ndim < 2:
+        raise ValueError(
+            f"unit_norm needs rows, but {path!r} has shape {param.shape}, so each entry would become 1 or -1. "
+            "Give it to the tables alone, with by_path."
+        )
 
-    def span(self, ndim: int) -> Span:
-        return "row"
 
-    def verify(self, path: str, param: jax.ShapeDtypeStruct, packed: bool) -> None:
-        super().verify(path, param, packed)
-        if param.ndim < 2:
-            raise ValueError(
-                f"unit_norm needs rows, but {path!r} has shape {param.shape}, so each entry would become 1 or -1. "
-                "Give it to the tables alone, with by_path."
-            )
-
-    def apply(self, param: jax.Array, grad: Any, slots: Arrays, context: Any) -> tuple[jax.Array, Any, Arrays]:
-        return param * inverse_sqrt(jnp.sum(param**2, axis=tuple(range(1, param.ndim)), keepdims=True)), grad, slots
+@builtin_stage("param", idle=_not_linear, span="row", check=_require_rows)
+def _unit_norm(param: jax.Array) -> jax.Array:
+    return param * inverse_sqrt(_squared_row_norms(param))
 
 
 def unit_norm(*, name: str | None = None) -> Optimizer:
@@ -139,4 +97,4 @@ def unit_norm(*, name: str | None = None) -> Optimizer:
     >>> opt.update(w, jnp.zeros((2, 2)), opt.init(w))[0].tolist()
     [[0.0, 1.0], [1.0, 0.0]]
     """
-    return Optimizer(_UnitNorm(name=stage_name("unit_norm", name)))
+    return _unit_norm(name=name)

@@ -12,7 +12,7 @@ from fnopt.optim.hyper import Rate, Scalar, number
 from fnopt.optim.optimizer import Optimizer
 from fnopt.rules.adam import adam_formula, corrected_mean, decayed
 from fnopt.rules.roots import sqrt
-from fnopt.rules.rule import Options, shipped
+from fnopt.rules.rule import Options, builtin_rule
 
 Coefficients = tuple[float, float, float]
 
@@ -70,7 +70,7 @@ def _checked_coefficients(given: Any, steps: int) -> Any:
     return tuple(_checked_coefficients(own, steps) for own in found)
 
 
-@shipped(
+@builtin_rule(
     init=lambda param, values: {"nu": None} if param.ndim > 1 else {},
     span=lambda ndim: "leaf" if ndim > 1 else "element",
     idle=lambda values: "it is Muon's fallback for vectors (fnopt.adamw has one)",

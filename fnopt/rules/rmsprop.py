@@ -10,7 +10,7 @@ from fnopt.optim.hyper import Rate, Scalar, flags, is_known, is_zero, number, ra
 from fnopt.optim.optimizer import Optimizer
 from fnopt.optim.stage import Idle
 from fnopt.rules.roots import inverse_sqrt, sqrt
-from fnopt.rules.rule import Options, shipped
+from fnopt.rules.rule import Options, builtin_rule
 from fnopt.rules.sgd import checked_momentum, momentum_idle, velocity_slot, with_momentum
 
 
@@ -27,7 +27,7 @@ def _rmsprop_idle(values: Mapping[str, Any]) -> Idle:
     return momentum_idle(values, rate_inside=True, fade=fade)
 
 
-@shipped(init=_rmsprop_slots, idle=_rmsprop_idle)
+@builtin_rule(init=_rmsprop_slots, idle=_rmsprop_idle)
 def _rmsprop(
     param: jax.Array,
     grad: jax.Array,
@@ -98,7 +98,7 @@ def _adadelta_idle(values: Mapping[str, Any]) -> Idle | str:
     return Idle(fade={"nu": values["rho"], "delta": values["rho"]})
 
 
-@shipped(idle=_adadelta_idle)
+@builtin_rule(idle=_adadelta_idle)
 def _adadelta(
     param: jax.Array,
     grad: jax.Array,

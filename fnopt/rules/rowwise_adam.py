@@ -14,7 +14,7 @@ from fnopt.optim.stage import Idle
 from fnopt.params.paths import Arrays
 from fnopt.rules.adam import adam_idle, checked_betas
 from fnopt.rules.roots import sqrt
-from fnopt.rules.rule import Options, shipped
+from fnopt.rules.rule import Options, builtin_rule
 
 
 def _slots(param: jax.Array, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -35,7 +35,7 @@ def _idle(values: Mapping[str, Any]) -> Idle | str:
     return dataclasses.replace(idle, drift=drift)
 
 
-@shipped(init=_slots, span="row", idle=_idle)
+@builtin_rule(init=_slots, span="row", idle=_idle)
 def _rowwise_adam(
     param: jax.Array, grad: jax.Array, mu: Any, nu: jax.Array, *, lr: Any, count: jax.Array, b1: Any, b2: Any, eps: Any
 ) -> Any:

@@ -10,7 +10,7 @@ from fnopt.optim.hyper import Rate, Scalar, flags, is_zero, number
 from fnopt.optim.optimizer import Optimizer
 from fnopt.optim.stage import Idle
 from fnopt.rules.idle import coasting
-from fnopt.rules.rule import Options, shipped
+from fnopt.rules.rule import Options, builtin_rule
 
 
 def checked_momentum(owner: str, momentum: Any, nesterov: bool = False) -> Any:
@@ -41,7 +41,7 @@ def momentum_idle(values: Mapping[str, Any], rate_inside: bool, fade: Mapping[st
     )
 
 
-@shipped(init=velocity_slot, idle=lambda values: momentum_idle(values, values["lr_in_velocity"], {}), linear=True)
+@builtin_rule(init=velocity_slot, idle=lambda values: momentum_idle(values, values["lr_in_velocity"], {}), linear=True)
 def _sgd(
     param: jax.Array,
     grad: jax.Array,
@@ -82,7 +82,7 @@ def sgd(
     return _sgd.build("sgd", lr, values, **options)
 
 
-@shipped(
+@builtin_rule(
     init=velocity_slot,
     span=lambda ndim: "row" if ndim > 1 else "leaf",
     idle=lambda values: "it renormalizes each row at every step",

@@ -28,6 +28,7 @@ def test_a_rule_may_see_whole_rows_and_have_a_default_rate():
     opt = fnopt.rule(span="row")(row_normalized)()
     assert_close(np.asarray(opt.update(TABLE, ROW, opt.init(TABLE))[0]["w"])[3:5], np.array([[1, 1], [0.4, 0.2]]))
     assert repr(opt) == "row_normalized(lr=1.0)"
+    assert repr(pickle.loads(pickle.dumps(opt))) == repr(opt)  # Also after `init` has tried the formula.
 
 
 def test_a_rule_that_sees_the_leaf_is_dense_and_says_so():

@@ -1,0 +1,177 @@
+"""What `rule`, `gradient_stage` and `parameter_stage` share: turning a function of one array into a `Stage`."""
+
+import dataclasses
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from fnopt.optim import probe
+from fnopt.optim.hyper import Hyperparameters
+from fnopt.optim.stage import Idle, Scope, Slots, Span, Stage
+from fnopt.params.paths import is_trainable
+
+ArrayFunction = Callable[..., Any]
+"""Takes arrays by position and hyperparameters by keyword. Returns one array, followed by its slots if it has any."""
+SlotValues = Mapping[str, ArrayLike | None]
+"""The initial value of each slot that does not start as zeros. None leaves the slot out."""
+InitSlots = Callable[[jax.Array, Hyperparameters], SlotValues]
+SpanOption = Span | Callable[[int], Span]
+"""A span, or a function from a leaf's number of axes to one."""
+
+_DECORATORS = {"grad": "gradient_stage", "rule": "rule", "param": "parameter_stage"}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Formula:
+    """A decorated function. The names of its slots and hyperparameters are read from its signature."""
+
+    function: ArrayFunction
+    phase: Literal["grad", "rule", "param"]
+    init: InitSlots | None = None
+    span: SpanOption = "element"
+    idle: Callable[[Hyperparameters], Idle | str] | None = None
+    """For `exact`: the closed form of a zero-gradient step, or the reason why there is none."""
+    builtin: bool = False
+    """Whether it is one of fnopt's, whose span needs no checking."""
+
+    def __post_init__(self) -> None:
+        if not callable(self.function):
+            raise TypeError(f"fnopt.{_DECORATORS[self.phase]} decorates a function, but got {self.function!r}.")
+        self.__dict__.update(__doc__=self.function.__doc__, __name__=self.name, __module__=self.function.__module__)
+        if not callable(self.span) and self.span not in ("element", "row", "leaf"):
+            raise ValueError(f"The span of {self.name} must be 'element', 'row' or 'leaf', but is {self.span!r}.")
+
+    def __reduce__(self) -> str | tuple[object, ...]:
+        """A decorated function is pickled by its name, which now stands for the formula."""
+        name = getattr(self.function, "__name__", "")
+        if getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name
+        return type(self), tuple(getattr(self, field.name) for field in dataclasses.fields(self))
+
+    @property
+    def name(self) -> str:
+        return getattr(self.function, "__name__", _DECORATORS[self.phase]).strip("_<>")
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        """The arguments that come before the slots."""
+        return ("param",) if self.phase == "param" else ("param", "grad")
+
+    @functools.cached_property
+    def keywords(self) -> dict[str, inspect.Parameter]:
+        return {n: p for n, p in inspect.signature(self.function).parameters.items() if p.kind is p.KEYWORD_ONLY}
+
+    @functools.cached_property
+    def positional(self) -> dict[str, inspect.Parameter]:
+        return {n: p for n, p in inspect.signature(self.function).parameters.items() if n not in self.keywords}
+
+    @functools.cached_property
+    def slot_names(self) -> list[str]:
+        return list(self.positional)[len(self.inputs) :]
+
+    def with_defaults(self, kind: str, given: Hyperparameters) -> Hyperparameters:
+        """A value for every hyperparameter. `kind` names the caller in errors."""
+        defaults = {name: keyword.default for name, keyword in self.keywords.items() if name != "count"}
+        if unknown := given.keys() - defaults.keys():
+            raise self.unknown_keyword(kind, min(unknown))
+        values = {**defaults, **given}
+        if missing := [name for name, value in values.items() if value is inspect.Parameter.empty]:
+            raise TypeError(f"{kind} needs a value for {missing[0]!r}.")
+        return values
+
+    def unknown_keyword(self, kind: str, name: str) -> TypeError:
+        known = [keyword for keyword in self.keywords if keyword != "count"]
+        return TypeError(f"{kind} has no hyperparameter {name!r}. It has {known or 'none'}.")
+
+    def init_slots(self, param: jax.Array, values: Hyperparameters) -> Slots:
+        given = self.init(param, values) if self.init else {}
+        if unknown := given.keys() - self.slot_names:
+            raise TypeError(f"The init of {self.name} gives {sorted(unknown)}, but its slots are {self.slot_names}.")
+        return {
+            name: jnp.array(start, param.dtype) if jnp.ndim(start) else jnp.full(param.shape, start, param.dtype)
+            for name in self.slot_names
+            if (start := given.get(name, 0.0)) is not None
+        }
+
+    def step(self, param: jax.Array, grad: jax.Array, slots: Slots, values: Hyperparameters) -> tuple[jax.Array, Slots]:
+        """Call the function and check its results: a gradient stage's gradient or else the parameter, and the slots."""
+        arrays = (param, grad)[: len(self.inputs)]
+        keywords = {name: values[name] for name in self.keywords if name in values}
+        keywords = {name: x.astype(param.dtype) if is_trainable(x) else x for name, x in keywords.items()}
+        results = self.function(*arrays, *(slots.get(name) for name in self.slot_names), **keywords)
+        results = results if isinstance(results, tuple | list) else (results,)
+        names = ["grad" if self.phase == "grad" else "param", *self.slot_names]
+        if len(results) != len(names) or results[0] is None:
+            returned = f"{len(results)} values" if len(results) != len(names) else "None"
+            raise TypeError(
+                f"{self.name} must return ({', '.join(names)}), but returned {returned}. Each positional argument "
+                f"after {self.inputs[-1]} is a slot; hyperparameters come after a `*`."
+            )
+
+        def checked(name: str, new: ArrayLike, old: jax.Array) -> jax.Array:
+            if jnp.shape(new) != old.shape:
+                raise ValueError(f"{self.name} changed the shape of its {name} from {old.shape} to {jnp.shape(new)}.")
+            return jnp.asarray(new).astype(old.dtype)
+
+        new_slots = dict(zip(self.slot_names, results[1:]))
+        return checked(names[0], results[0], param), {n: checked(n, new_slots[n], old) for n, old in slots.items()}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class FormulaStage(Stage):
+    """A formula with values for its hyperparameters."""
+
+    formula: Formula
+    values: tuple[tuple[str, object], ...]
+
+    @property
+    def hyperparameters(self) -> dict[str, Any]:
+        return dict(self.values)
+
+    def span(self, ndim: int) -> Span:
+        return self.formula.span(ndim) if callable(self.formula.span) else self.formula.span
+
+    def verify(self, path: str, param: jax.ShapeDtypeStruct, packed: bool) -> None:
+        super().verify(path, param, packed)
+        span = self.span(param.ndim)
+        if span == "leaf" or not param.ndim or self.formula.builtin or self._respects_span(span, param.shape[1:]):
+            return
+        wider = "'row' if it couples only the entries of a row, or 'leaf'" if span == "element" else "'leaf'"
+        decorator = _DECORATORS[self.formula.phase]
+        raise ValueError(
+            f"The {decorator.replace('_', ' ')} {self.kind} has span={span!r}, but on {path!r} it does not treat each "
+            f"{span} on its own, so a step on a few rows would give other numbers. Declare it with "
+            f"@fnopt.{decorator}(span=...): {wider}."
+        )
+
+    def trial(self, param: jax.Array, grad: jax.Array, slots: Slots) -> object:
+        """The results of a few steps on sample rows, in which `verify` looks for coupling."""
+        raise NotImplementedError
+
+    def _respects_span(self, span: Span, row_shape: tuple[int, ...]) -> bool:
+        if (span, row_shape) not in self._probed:
+            init = functools.partial(self.formula.init_slots, values=self.hyperparameters)
+            self._probed[span, row_shape] = probe.respects_span(init, self.trial, span, row_shape)
+        return self._probed[span, row_shape]
+
+    @functools.cached_property
+    def _probed(self) -> dict[tuple[Span, tuple[int, ...]], bool]:
+        """A plain dict, since `functools.cache` would keep the optimizer from being pickled."""
+        return {}
+
+    def init(self, path: str, scope: Scope) -> Slots:
+        param = scope.params[path]
+        slots = self.formula.init_slots(param, self.hyperparameters)
+        for name, slot in slots.items():
+            if slot.shape[:1] != param.shape[:1] and self.span(param.ndim) != "leaf":
+                raise ValueError(
+                    f"The slot {name!r} of {self.kind} has shape {slot.shape}, but must start with the rows of "
+                    f"{path!r}, which has shape {param.shape}. Declare span='leaf' for a slot that rows share."
+                )
+        return slots
