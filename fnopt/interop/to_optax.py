@@ -36,7 +36,7 @@ def to_optax(opt: Optimizer) -> "optax.GradientTransformationExtraArgs":
 
     step = InPlace(functools.partial(updates_of, opt), models=2, results=2)
 
-    def init(params: PyTree) -> State:
+    def init(params: PyTree) -> PyTree:
         if type(params).__name__ == "_ParamsPlaceholder":
             return _outline(opt, params)
         return _state_of_nothing(opt) if _is_empty(params) else opt.init(params)

@@ -14,7 +14,7 @@ from jax import lax
 
 from fnopt import compat
 from fnopt.optim.optimizer import Optimizer
-from fnopt.optim.plan import Leaf, Use
+from fnopt.optim.plan import Leaf, LeafStage
 from fnopt.optim.stage import Stage
 from fnopt.optim.state import State
 from fnopt.params import paths
@@ -26,8 +26,8 @@ _REPLACED = "update/replaced"  # Where a stage changed an entry in another way, 
 
 def updates_of(opt: Optimizer, params: PyTree, state: State, grads: PyTree, /, **extra: Any) -> tuple[PyTree, State]:
     """As `opt.update` under a trace, but with updates in place of the new parameters."""
-    bound = opt._bind_state(params, state, "update")
-    given = opt._restrict(bound, state, grads)
+    bound = opt._plan_for_state(params, state, "update")
+    given = opt._leaf_gradients(bound, state, grads)
     slots = {label: dict(own) for label, own in state.slots.items()}
     leaves = {path: _recording(leaf) for path, leaf in bound.plan.leaves.items()}
     for path, leaf in leaves.items():
@@ -60,16 +60,16 @@ def _difference(new: Any, old: Any) -> Any:
 def _recording(leaf: Leaf) -> Leaf:
     """A 16-bit leaf is left alone: its update is to include the stochastic rounding."""
 
-    def recording(use: Use) -> Use:
-        writes = use.stage.phase in ("rule", "param") and not use.stage.follower
+    def recording(use: LeafStage) -> LeafStage:
+        writes = use.stage.phase in ("rule", "param") and not use.stage.average_slot
         return use._replace(stage=_Recorder(use.stage)) if writes else use
 
     is_wide = leaf.dtype == paths.wide_dtype(leaf.dtype)
-    return dataclasses.replace(leaf, uses=tuple(map(recording, leaf.uses))) if is_wide else leaf
+    return dataclasses.replace(leaf, stages=tuple(map(recording, leaf.stages))) if is_wide else leaf
 
 
 def _recorders(leaf: Leaf) -> list[str]:
-    return [use.label for use in leaf.uses if isinstance(use.stage, _Recorder)]
+    return [use.label for use in leaf.stages if isinstance(use.stage, _Recorder)]
 
 
 class _Recorder:

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,7 @@ from fnopt.optim import leaf as leaves
 from fnopt.optim.accumulator import Accumulator, Gradient
 from fnopt.optim.gradients import DenseGradient
 from fnopt.optim.plan import Leaf, Plan
+from fnopt.optim.stage import ExtraArgs
 from fnopt.optim.state import State
 from fnopt.params.paths import Arrays
 from fnopt.sparse.rows import Rows
@@ -24,22 +24,24 @@ def update(
     params: Arrays,
     state: State,
     given: Mapping[str, DenseGradient | RowGradient],
-    extra: Mapping[str, Any],
+    extra: ExtraArgs,
     shard_axes: Mapping[str, ShardAxes],
 ) -> tuple[Arrays, State]:
-    """As `step.update`. The guards round the accumulator judge each call, and drop a bad one."""
+    """As `step.update`. The guards outside the accumulator check each call, and drop a bad one."""
     *guards, label = plan.outer
     accumulator, shared = plan.stages[label], state.stages[label]
     assert isinstance(accumulator, Accumulator)
 
-    sizes = {path: leaves.size(plan.leaves[path], grad) for path, grad in given.items() if guards}
-    verdicts, judged = health.judge(plan, guards, sizes, state)
-    admitted = jnp.array([True, *verdicts.values()]).all()
-    log = health.record(plan, sizes, {}, state)
+    square_sums = {path: leaves.raw_square_sum(plan.leaves[path], grad) for path, grad in given.items() if guards}
+    verdicts, guard_states = health.judge(plan, guards, square_sums, state)
+    accepted = jnp.array([True, *verdicts.values()]).all()
+    log = health.record(plan, square_sums, {}, state)
 
-    kept, grads = state.slots[label], {path: _spelled_out(plan.leaves[path], grad) for path, grad in given.items()}
-    kept = kept | {path: accumulator.collect(path, kept[path], grad, shared, admitted) for path, grad in grads.items()}
-    due, loss, shared = accumulator.count(shared, extra.get("value", 0), admitted)
+    grads = {path: _expanded(plan.leaves[path], grad) for path, grad in given.items()}
+    collected = dict(state.slots[label])
+    for path, grad in grads.items():
+        collected[path] = accumulator.collect(path, collected[path], grad, shared, accepted)
+    due, loss, shared = accumulator.count(shared, extra.get("value", 0), accepted)
     inner = dataclasses.replace(plan, stages={k: v for k, v in plan.stages.items() if k not in plan.outer}, outer=())
 
     def take_step(params: Arrays, state: State) -> tuple[Arrays, State]:
@@ -47,16 +49,18 @@ def update(
         for path, leaf in plan.leaves.items():
             mean, emptied[path] = accumulator.release(slots[path], leaf.shape, grads.get(path))
             means[path] = gradients.leaf_gradient(leaf, mean, params[path], state, shard_axes[path])
-        wanted = {path: accumulator.holds_any(slots[path]) for path in plan.leaves if path not in grads}
+        has_gradient = {path: accumulator.holds_any(slots[path]) for path in plan.leaves if path not in grads}
         extras = {**extra, "value": loss} if "value" in extra else extra
-        return step.update(inner, params, state._replace(slots=state.slots | {label: emptied}), means, extras, wanted)
+        state = state._replace(slots=state.slots | {label: emptied})
+        return step.update(inner, params, state, means, extras, has_gradient)
 
-    state = state._replace(stages=state.stages | judged | {label: shared}, slots=state.slots | {label: kept}, log=log)
+    stages = state.stages | guard_states | {label: shared}
+    state = state._replace(stages=stages, slots=state.slots | {label: collected}, log=log)
     return jax.lax.cond(due, take_step, lambda *unchanged: unchanged, params, state)
 
 
-def _spelled_out(leaf: Leaf, grad: DenseGradient | RowGradient) -> Gradient:
-    """With a value for each id. They are computed here, past the fence, so that they go straight into the slots."""
+def _expanded(leaf: Leaf, grad: DenseGradient | RowGradient) -> Gradient:
+    """The gradient with one row for each id, also for a bag. Expanded this late, it goes straight into the slots."""
     if isinstance(grad, DenseGradient):
         return grad.values
     return Rows(grad.ids(), grad.values(), leaf.shape[: len(leaf.shape) - len(grad.row_shape)])

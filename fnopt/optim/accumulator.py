@@ -1,10 +1,9 @@
-"""The stage behind `accumulate`, and the two forms in which it keeps a leaf's share of the mean gradient."""
+"""The stage behind `accumulate`, and the two forms in which it collects a leaf's mean gradient."""
 
 import dataclasses
 import fnmatch
 import math
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +11,8 @@ from jax.typing import ArrayLike
 
 from fnopt.engine.indexing import at, in_range
 from fnopt.engine.mesh import replicate
-from fnopt.optim.stage import Scope, Stage
-from fnopt.params.paths import Arrays
+from fnopt.optim.hyper import Hyperparameters
+from fnopt.optim.stage import Metrics, Scope, Shared, Slots, Stage
 from fnopt.params.warning import warn
 from fnopt.sparse.rows import Rows, real_values
 from fnopt.sparse.stacked import unstacked
@@ -27,7 +26,7 @@ _LARGE = 2**16  # Entries. A dense sum of fewer costs too little to mention.
 class Accumulator(Stage):
     """A table in `max_ids` keeps each call's `ids` and `values`, unless those would outgrow it.
 
-    Any other leaf keeps a dense `sum`, and which of its rows were `named`, so that the others rest.
+    Any other leaf keeps a dense `sum`, and a mask of the rows that were `named`, so that lazy rules skip the others.
     """
 
     every: int
@@ -39,7 +38,7 @@ class Accumulator(Stage):
     def patterns(self) -> list[str]:
         return [glob for globs, _ in self.max_ids for glob in globs]
 
-    def arguments(self) -> Mapping[str, Any]:
+    def arguments(self) -> Hyperparameters:
         limits = {globs[0] if len(globs) == 1 else globs: limit for globs, limit in self.max_ids}
         return {"every": self.every} | ({"max_ids": limits} if limits else {})
 
@@ -47,67 +46,67 @@ class Accumulator(Stage):
         found = (n for globs, n in self.max_ids for glob in globs if path == glob or fnmatch.fnmatchcase(path, glob))
         return next(found, None)
 
-    def init_shared(self, scope: Scope) -> Arrays:
+    def init_shared(self, scope: Scope) -> Shared:
         return {"calls": jnp.zeros((), jnp.int32), "loss": jnp.zeros((), jnp.float32)}
 
-    def info(self, shared: Arrays, step: jax.Array) -> Arrays:
+    def info(self, shared: Shared, step: jax.Array) -> Metrics:
         return {"calls": shared["calls"]}
 
-    def init(self, path: str, scope: Scope) -> Arrays:
+    def init(self, path: str, scope: Scope) -> Slots:
         param, limit = scope.params[path], self._limit(path)
         if limit and param.ndim and self.every * limit < len(param):
             ids = jnp.full((self.every, limit), -1, jnp.int32)
             return {"ids": ids, "values": jnp.zeros(ids.shape + param.shape[1:], param.dtype)}
         return {"sum": jnp.zeros(param.shape, param.dtype), "named": jnp.zeros(param.shape[:-1] or param.shape, bool)}
 
-    def count(self, shared: Arrays, loss: ArrayLike, admitted: jax.Array) -> tuple[jax.Array, jax.Array, Arrays]:
+    def count(self, shared: Shared, loss: ArrayLike, accepted: jax.Array) -> tuple[jax.Array, jax.Array, Shared]:
         """Whether this call makes a step due, the mean loss if so, and the new shared state."""
-        calls = shared["calls"] + admitted.astype(jnp.int32)
-        mean = shared["loss"] + jnp.where(admitted, jnp.asarray(loss, jnp.float32) / self.every, 0)
+        calls = shared["calls"] + accepted.astype(jnp.int32)
+        mean = shared["loss"] + jnp.where(accepted, jnp.asarray(loss, jnp.float32) / self.every, 0)
         due = calls >= self.every
         return due, mean, {"calls": jnp.where(due, 0, calls), "loss": jnp.where(due, 0, mean)}
 
-    def collect(self, path: str, slots: Arrays, grad: Gradient, shared: Arrays, admitted: jax.Array) -> Arrays:
-        """A leaf's slots with this call's share of the mean in them, if the call is admitted."""
+    def collect(self, path: str, slots: Slots, grad: Gradient, shared: Shared, accepted: jax.Array) -> Slots:
+        """A leaf's slots with this call's share of the mean in them, if the guards have accepted the call."""
         self._check(path, slots, grad)
         dtype = slots["values" if "ids" in slots else "sum"].dtype
         if not isinstance(grad, Rows):
-            share = jnp.where(admitted, jnp.asarray(grad, dtype) / self.every, 0)
-            return {"sum": slots["sum"] + share, "named": slots["named"] | admitted}
-        grad = _fitted(grad, slots)
-        ids = jnp.where(admitted & in_range(grad.ids, grad.num_rows), grad.ids, -1)
-        values = jnp.where(admitted, real_values(grad).astype(dtype) / self.every, 0)
+            share = jnp.where(accepted, jnp.asarray(grad, dtype) / self.every, 0)
+            return {"sum": slots["sum"] + share, "named": slots["named"] | accepted}
+        grad = _unstacked_if_needed(grad, slots)
+        ids = jnp.where(accepted & in_range(grad.ids, grad.num_rows), grad.ids, -1)
+        values = jnp.where(accepted, real_values(grad).astype(dtype) / self.every, 0)
         ids, values = replicate(ids), replicate(values)
-        if "ids" in slots:  # What a shorter batch leaves of its place still holds padding.
+        if "ids" in slots:  # A shorter batch leaves the rest of its place as padding.
             new = {"ids": ids, "values": values}
             return {key: jax.lax.dynamic_update_index_in_dim(slots[key], new[key], shared["calls"], 0) for key in new}
         total, named = (_by_row(slots[key], grad.leading_shape) for key in ("sum", "named"))
         new = {"sum": at(total, ids, "add", values), "named": at(named, ids, "set", True)}
         return {key: array.reshape(slots[key].shape) for key, array in new.items()}
 
-    def release(self, slots: Arrays, shape: tuple[int, ...], grad: Gradient | None) -> tuple[Gradient, Arrays]:
+    def release(self, slots: Slots, shape: tuple[int, ...], grad: Gradient | None) -> tuple[Gradient, Slots]:
         """The mean, in the form of this call's gradient, and the emptied slots."""
         if "ids" in slots:  # The values of padding are ignored, and XLA would copy them at every call to clear them.
             return Rows(slots["ids"], slots["values"], shape[0]), slots | {"ids": jnp.full_like(slots["ids"], -1)}
         total = slots["sum"]
         if shape and (grad is None or isinstance(grad, Rows)):
-            leading = shape[:1] if grad is None else _fitted(grad, slots).leading_shape
+            leading = shape[:1] if grad is None else _unstacked_if_needed(grad, slots).leading_shape
             named = _by_row(slots["named"], leading)
             ids = jnp.where(named.any(tuple(range(1, named.ndim))), jnp.arange(len(named), dtype=jnp.int32), -1)
             total = Rows(ids, _by_row(total, leading), leading)
         return total, jax.tree.map(jnp.zeros_like, slots)
 
-    def forget(self, slots: Arrays, ids: jax.Array) -> Arrays:
+    def forget(self, slots: Slots, ids: jax.Array) -> Slots:
         """The slots without what has been collected for these rows."""
         if "ids" in slots:
             return slots | {"ids": jnp.where(jnp.isin(slots["ids"], ids, method="binary_search"), -1, slots["ids"])}
         return {key: at(array, ids, "set", jnp.zeros((), array.dtype)) for key, array in slots.items()}
 
-    def holds_any(self, slots: Arrays) -> jax.Array:
+    def holds_any(self, slots: Slots) -> jax.Array:
         """Whether any call since the last step had a gradient for the leaf."""
         return (slots["ids"] >= 0).any() if "ids" in slots else slots["named"].any()
 
-    def _check(self, path: str, slots: Arrays, grad: Gradient) -> None:
+    def _check(self, path: str, slots: Slots, grad: Gradient) -> None:
         limit = self._limit(path)
         if not isinstance(grad, Rows):
             if limit:
@@ -135,12 +134,12 @@ class Accumulator(Stage):
             )
 
 
-def _fits(grad: Rows, slots: Arrays) -> bool:
+def _fits(grad: Rows, slots: Slots) -> bool:
     """Whether the slots can tell apart the rows of a stack of tables."""
     return len(grad.leading_shape) <= (slots["named"].ndim if "named" in slots else 1)
 
 
-def _fitted(grad: Rows, slots: Arrays) -> Rows:
+def _unstacked_if_needed(grad: Rows, slots: Slots) -> Rows:
     return grad if _fits(grad, slots) else unstacked(grad)
 
 

@@ -1,31 +1,38 @@
 """Building one optimizer from others."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fnopt.optim import hyper, nodes
 from fnopt.optim.accumulator import Accumulator
-from fnopt.optim.foreign import Foreign, transformation_of
 from fnopt.optim.hyper import stage_name
+from fnopt.optim.optax_stage import OptaxStage, transformation_of
 from fnopt.optim.optimizer import Optimizer
 from fnopt.optim.scaling import LossScale
 from fnopt.optim.selection import Predicate, selector
 from fnopt.params.paths import Pattern, globs
 from fnopt.params.static import Static
 
+if TYPE_CHECKING:
+    import optax
 
-def node_of(value: Any, owner: str) -> nodes.Node:
+OptimizerLike: TypeAlias = "Optimizer | optax.GradientTransformation | optax.MultiSteps"
+
+
+def node_of(value: object, owner: str) -> nodes.Node:
+    """The tree of an optimizer or Optax transformation that was passed to the function `owner`."""
     if isinstance(value, Optimizer):
         return value._node
     if transformation := transformation_of(value):
-        return Foreign(name="optax", parts=(transformation,), rowwise=False)
+        return OptaxStage(name="optax", parts=(transformation,), rowwise=False)
     hint = f" Call it, as in {value.__name__}(1e-3)." if callable(value) and hasattr(value, "__name__") else ""
     raise TypeError(f"{owner} needs an fnopt optimizer or an Optax transformation, but got {value!r}.{hint}")
 
 
-def chain(*stages: Any) -> Optimizer:
+def chain(*stages: OptimizerLike) -> Optimizer:
     """Apply stages in order: gradient stages, exactly one rule for each leaf, then parameter stages.
 
     Optax transformations are taken as they are. Adjacent ones merge, into a gradient stage if a rule
@@ -40,8 +47,8 @@ def chain(*stages: Any) -> Optimizer:
         node = node_of(stage, "chain")
         for part in node.parts if isinstance(node, nodes.Chain) else (node,):
             last = parts[-1] if parts else None
-            if isinstance(last, Foreign) and isinstance(part, Foreign) and last.name == part.name:
-                parts[-1] = Foreign(
+            if isinstance(last, OptaxStage) and isinstance(part, OptaxStage) and last.name == part.name:
+                parts[-1] = OptaxStage(
                     name=last.name, parts=last.parts + part.parts, rowwise=last.rowwise and part.rowwise
                 )
             else:
@@ -49,7 +56,7 @@ def chain(*stages: Any) -> Optimizer:
     return Optimizer(nodes.Chain(tuple(parts)))
 
 
-def by_path(routes: Mapping[Any, Any]) -> Optimizer:
+def by_path(routes: Mapping[Any, OptimizerLike]) -> Optimizer:
     """Give each leaf the optimizer of the first pattern that matches its path.
 
     A leaf that no pattern matches raises at `init`, and so does a pattern that matches no leaf. A key is a
@@ -64,7 +71,7 @@ def by_path(routes: Mapping[Any, Any]) -> Optimizer:
     )
 
 
-def freeze(opt: Any, pattern: Pattern | Predicate, rows: Any = None) -> Optimizer:
+def freeze(opt: OptimizerLike, pattern: Pattern | Predicate, rows: ArrayLike | slice | None = None) -> Optimizer:
     """Leave the matching leaves alone: they have no slots, do not decay, and have no share in any norm.
 
     Args:
@@ -83,18 +90,23 @@ def freeze(opt: Any, pattern: Pattern | Predicate, rows: Any = None) -> Optimize
     return Optimizer(nodes.Freeze(node_of(opt, "freeze"), selector(pattern), None if rows is None else Static(rows)))
 
 
-def skip_nonfinite(opt: Any, *, name: str | None = None) -> Optimizer:
+def skip_nonfinite(opt: OptimizerLike, *, name: str | None = None) -> Optimizer:
     """Skip a step in which a gradient is NaN, infinite, or too large to square in float32.
 
     A skipped step changes nothing but the counter `skip_nonfinite/skips`. Inside `by_path`, only the leaves
-    that it governs are watched and held back.
+    that it wraps are checked and skipped.
     """
     guard = nodes.Guard(name=stage_name("skip_nonfinite", name))
     return Optimizer(nodes.Guarded(guard, node_of(opt, "skip_nonfinite")))
 
 
 def loss_scale(
-    opt: Any, initial: float = 2**15, growth_interval: int = 2000, *, min_scale: float = 1.0, name: str | None = None
+    opt: OptimizerLike,
+    initial: float = 2**15,
+    growth_interval: int = 2000,
+    *,
+    min_scale: float = 1.0,
+    name: str | None = None,
 ) -> Optimizer:
     """Dynamic loss scaling (Micikevicius et al., 2018), which keeps float16 gradients from underflowing.
 
@@ -128,7 +140,9 @@ def loss_scale(
     return Optimizer(nodes.Guarded(guard, node_of(opt, "loss_scale")))
 
 
-def accumulate(opt: Any, every: int, max_ids: Mapping[Any, int] | None = None, *, name: str | None = None) -> Optimizer:
+def accumulate(
+    opt: OptimizerLike, every: int, max_ids: Mapping[Any, int] | None = None, *, name: str | None = None
+) -> Optimizer:
     """Step `opt` on the mean gradient of `every` calls. In between, the parameters do not change.
 
     Schedules and `info`'s `step` count steps, not calls. A guard outside it, as in `loss_scale(accumulate(...))`,
@@ -159,7 +173,7 @@ def accumulate(opt: Any, every: int, max_ids: Mapping[Any, int] | None = None, *
     return Optimizer(nodes.Guarded(stage, node_of(opt, "accumulate")))
 
 
-def exact(opt: Any, *, warn: bool = True) -> Optimizer:
+def exact(opt: OptimizerLike, *, warn: bool = True) -> Optimizer:
     """Make stages act on every row at every step, as a dense optimizer does, at the cost of the rows touched.
 
     What they would have done to the other rows is applied when those are next read. So stored tables lag:
@@ -178,15 +192,17 @@ def exact(opt: Any, *, warn: bool = True) -> Optimizer:
     return Optimizer(nodes.Exact(node_of(opt, "exact"), bool(warn)))
 
 
-def from_optax(tx: Any, rowwise: bool = False, *, name: str | None = None) -> Optimizer:
+def from_optax(
+    tx: "optax.GradientTransformation | optax.MultiSteps", rowwise: bool = False, *, name: str | None = None
+) -> Optimizer:
     """An Optax transformation as an optimizer. `chain` and `by_path` do this themselves.
 
     Args:
-        tx: The transformation. It sees the parameters' own tree, with None for leaves it does not govern.
-        rowwise: Promise that it treats each row on its own, as Optax's element-wise optimizers do. It then
+        tx: The transformation. It sees the parameters' own tree, with None for leaves that other stages train.
+        rowwise: Promise that it treats each row independently, as Optax's element-wise optimizers do. It then
             runs on the touched rows only. Otherwise a table's gradient is made dense, with a warning.
         name: Its key in the state.
     """
     if not (transformation := transformation_of(tx)):
         raise TypeError(f"from_optax needs an Optax transformation such as optax.adam(1e-3), but got {tx!r}.")
-    return Optimizer(Foreign(name=stage_name("optax", name), parts=(transformation,), rowwise=bool(rowwise)))
+    return Optimizer(OptaxStage(name=stage_name("optax", name), parts=(transformation,), rowwise=bool(rowwise)))

@@ -1,7 +1,7 @@
 """Matching a tree of gradients to the parameters, and choosing how each leaf is stepped."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,9 @@ from fnopt.engine.mesh import ShardAxes, mesh_of, replicate, take_rows
 from fnopt.engine.program import RowGradient, Terms
 from fnopt.optim import ledger as ledgers
 from fnopt.optim.plan import Leaf, Plan
-from fnopt.optim.state import State, take
+from fnopt.optim.state import State, split_leaf
 from fnopt.params import paths
-from fnopt.params.paths import Arrays, PyTree
+from fnopt.params.paths import PyTree
 from fnopt.params.warning import warn
 from fnopt.sparse.causes import is_large_table
 from fnopt.sparse.rows import Rows, terms_of
@@ -53,35 +53,37 @@ def trained_part(leaf: Leaf, grad: jax.Array | Rows, axes: ShardAxes) -> DenseGr
         )
 
     terms = (Terms(ids, *jax.tree.map(lambda x: x.astype(dtype), arrays)) for ids, *arrays in terms_of(grad))
-    trained = tuple(term._replace(ids=_trained(leaf, term.ids, grad.num_rows)) for term in terms)
+    trained = tuple(term._replace(ids=_unfrozen(leaf, term.ids, grad.num_rows)) for term in terms)
     return RowGradient(trained, None, grad.num_rows, axes)
 
 
-def _trained(leaf: Leaf, ids: jax.Array, num_rows: int) -> jax.Array:
+def _unfrozen(leaf: Leaf, ids: jax.Array, num_rows: int) -> jax.Array:
+    """The ids, with those of frozen rows turned into padding."""
     if leaf.frozen_rows is None:
         return ids
-    each = num_rows // max(leaf.shape[0], 1)  # In a stack, the rows of one table.
-    return jnp.where(take_rows(jnp.asarray(leaf.frozen_rows), ids // each), -1, ids)
+    rows_per_table = num_rows // max(leaf.shape[0], 1)  # In a stack, the rows of one table.
+    return jnp.where(take_rows(jnp.asarray(leaf.frozen_rows), ids // rows_per_table), -1, ids)
 
 
 def leaf_gradient(leaf: Leaf, grad: jax.Array | Rows, param: jax.Array, state: State, axes: ShardAxes) -> LeafGradient:
+    """The gradient in the form in which the leaf's stages can step it, with the idle rows that `exact` adds."""
     rows = trained_part(leaf, grad, axes)
     if not (isinstance(grad, Rows) and isinstance(rows, RowGradient)):
         return rows
     num_rows, mesh = grad.num_rows, mesh_of((param, grad))
     if leaf.couples_rows:
-        return _summed(leaf, rows, mesh, 0)
-    if len(grad.leading_shape) > 1 and (lazy_axes := _whole_stack(leaf, grad, param, state)):
-        return _summed(leaf, rows, mesh, lazy_axes)
+        return _densified(leaf, rows, mesh, 0)
+    if len(grad.leading_shape) > 1 and (lazy_axes := _stack_row_axes(leaf, grad, param, state)):
+        return _densified(leaf, rows, mesh, lazy_axes)
     if not leaf.idles:
         return rows
     idle = (
         ledgers.due_rows(leaf, state.ledgers[leaf.path]) if leaf.has_ledger else jnp.arange(num_rows, dtype=jnp.int32)
     )
-    return dataclasses.replace(rows, idle=_trained(leaf, idle, num_rows))
+    return dataclasses.replace(rows, idle=_unfrozen(leaf, idle, num_rows))
 
 
-def _summed(leaf: Leaf, rows: RowGradient, mesh: AbstractMesh | None, lazy_axes: int) -> LeafGradient:
+def _densified(leaf: Leaf, rows: RowGradient, mesh: AbstractMesh | None, lazy_axes: int) -> LeafGradient:
     """Rows as an array. With `lazy_axes`, it marks which indices of that many leading axes they touch."""
     rows = jax.tree.map(lambda array: replicate(array, mesh), rows)
     values = sum_by(rows.ids(), rows.values(), rows.num_rows).reshape(leaf.shape)
@@ -91,12 +93,12 @@ def _summed(leaf: Leaf, rows: RowGradient, mesh: AbstractMesh | None, lazy_axes:
     return MaskedGradient(values, touched.reshape(*leaf.shape[:lazy_axes], -1).any(-1))
 
 
-def _whole_stack(leaf: Leaf, grad: Rows, param: jax.Array, state: State) -> int:
+def _stack_row_axes(leaf: Leaf, grad: Rows, param: jax.Array, state: State) -> int:
     """If a stack of tables must be stepped whole, how many leading axes make a row for its stages. Otherwise 0."""
-    leading, stored = grad.leading_shape, take(leaf, {leaf.path: param}, state)[0]
-    coupling = [use.label for use in leaf.uses if use.stage.span(len(leaf.shape)) != "element"]
-    coupling += [label for label, own in stored.slots.items() if any(x.shape != leaf.shape for x in own.values())]
-    if is_large_table(grad.num_rows, leaf.shape) and not leaf.dense_because:
+    leading, stored = grad.leading_shape, split_leaf(leaf, {leaf.path: param}, state)[0]
+    coupling = [entry.label for entry in leaf.stages if entry.stage.span(len(leaf.shape)) != "element"]
+    coupling += [label for label, slots in stored.slots.items() if any(x.shape != leaf.shape for x in slots.values())]
+    if is_large_table(grad.num_rows, leaf.shape) and not leaf.dense_cause:
         exact = [label for label in leaf.idles if label not in leaf.quiet]
         if coupling or exact:
             warn(
@@ -108,7 +110,7 @@ def _whole_stack(leaf: Leaf, grad: Rows, param: jax.Array, state: State) -> int:
     return 1 if coupling else len(leading) if leaf.idles else 0
 
 
-def by_leaf(plan: Plan, grads: PyTree) -> Arrays:
+def by_leaf(plan: Plan, grads: PyTree) -> dict[str, jax.Array | Rows]:
     """The gradient of each trained leaf that has one. `None`, for a leaf or a subtree, pauses it."""
     given = paths.flatten(grads, lambda node: node is None or paths.is_sparse(node))[0]
     paused = tuple(f"{path}/" if path else "" for path, grad in given.items() if grad is None)
@@ -129,7 +131,7 @@ def by_leaf(plan: Plan, grads: PyTree) -> Arrays:
     }
 
 
-def _checked(path: str, shape: tuple[int, ...], grad: Any) -> Any:
+def _checked(path: str, shape: tuple[int, ...], grad: PyTree) -> jax.Array | Rows:
     grad = jnp.asarray(grad) if isinstance(grad, int | float) else grad
     if not (paths.is_array(grad) or paths.is_sparse(grad)):
         raise TypeError(f"The gradient of {path!r} must be an array, Rows or None, but is a {type(grad).__name__}.")

@@ -9,26 +9,30 @@ import jax.numpy as jnp
 
 from fnopt.optim.plan import Leaf, Plan
 from fnopt.optim.scaling import LossScale
-from fnopt.optim.stage import Stage
+from fnopt.optim.stage import Metrics, Shared, Stage
 from fnopt.optim.state import State, path_code
 from fnopt.params import paths
-from fnopt.params.paths import Arrays
+
+SquareSums = Mapping[str, jax.Array]
+"""The squared norm of each leaf's gradient, by path. One that is not finite marks a bad step."""
+Verdicts = dict[str, jax.Array]
+"""Whether each guard lets the step be taken, by its label."""
 
 
-def _are_finite(sizes: list[jax.Array]) -> jax.Array:
-    return jnp.isfinite(jnp.stack([size.astype(jnp.float32) for size in sizes])) if sizes else jnp.ones(0, bool)
+def _are_finite(scalars: list[jax.Array]) -> jax.Array:
+    return jnp.isfinite(jnp.stack([x.astype(jnp.float32) for x in scalars])) if scalars else jnp.ones(0, bool)
 
 
-def judge(plan: Plan, guards: list[str], sizes: Arrays, state: State) -> tuple[Arrays, dict[str, Arrays]]:
-    """Each guard's verdict on the sizes of its leaves' steps, and its new shared state."""
+def judge(plan: Plan, guards: list[str], square_sums: SquareSums, state: State) -> tuple[Verdicts, dict[str, Shared]]:
+    """Each guard's verdict on its leaves, and its new shared state."""
     verdicts, shared = {}, {}
     for label in guards:
-        finite = _are_finite([sizes[path] for path in plan.members[label] if path in sizes]).all()
+        finite = _are_finite([square_sums[path] for path in plan.members[label] if path in square_sums]).all()
         verdicts[label], shared[label] = plan.stages[label].judge(state.stages[label], finite)
     return verdicts, shared
 
 
-def should_step(leaves: list[Leaf], verdicts: Arrays) -> jax.Array | None:
+def should_step(leaves: list[Leaf], verdicts: Verdicts) -> jax.Array | None:
     """Whether any of the leaves takes this step; None if one of them always does."""
     guards = {leaf.guards for leaf in leaves}
     if not guards or () in guards:
@@ -37,13 +41,14 @@ def should_step(leaves: list[Leaf], verdicts: Arrays) -> jax.Array | None:
     return functools.reduce(operator.or_, each)
 
 
-def record(plan: Plan, sizes: Arrays, stages: Mapping[str, jax.Array | None], state: State) -> Arrays:
-    """The log, with this step in it if a leaf's size or a stage's reduction is not finite. A leaf is blamed first."""
+def record(plan: Plan, square_sums: SquareSums, stages: Mapping[str, jax.Array | None], state: State) -> Metrics:
+    """The log, with this step in it if a leaf's norm or a stage's reduction is not finite. A leaf is blamed first."""
     flags = {label: finite for label, finite in stages.items() if finite is not None and plan.members[label]}
-    suspects = sorted(sizes) + [plan.members[label][0] for label in flags]
+    suspects = sorted(square_sums) + [plan.members[label][0] for label in flags]
     if not suspects:
         return state.log
-    finite = jnp.concatenate([_are_finite([sizes[path] for path in sorted(sizes)]), *(x[None] for x in flags.values())])
+    leaves_finite = _are_finite([square_sums[path] for path in sorted(square_sums)])
+    finite = jnp.concatenate([leaves_finite, *(flag[None] for flag in flags.values())])
     codes = jnp.array([path_code(path) for path in suspects], jnp.int32)
     bad, log = ~finite.all(), state.log
     for label, stage in plan.stages.items():
@@ -58,6 +63,7 @@ def record(plan: Plan, sizes: Arrays, stages: Mapping[str, jax.Array | None], st
 
 
 def check(state: State, stages: Mapping[str, Stage]) -> None:
+    """`Optimizer.check`: look in the log, and then in the slots."""
     guards = [label for label, stage in stages.items() if stage.phase == "guard"]
     advice = "Lower the learning rate, or look for a division by zero or an id out of range. "
     if not guards:
@@ -66,16 +72,16 @@ def check(state: State, stages: Mapping[str, Stage]) -> None:
         advice += " ".join(f"{label!r} skipped {int(state.stages[label]['skips'])} step(s)." for label in guards)
     if count := int(state.log["nonfinite"]):
         code = int(state.log["first_bad_path"])
-        path = next((path for own in state.slots.values() for path in own if path_code(path) == code), None)
+        path = next((path for by_path in state.slots.values() for path in by_path if path_code(path) == code), None)
         raise FloatingPointError(
             f"The gradient was non-finite (NaN, infinite, or too large to square or to apply) on {count} "
             f"step(s), first for {'a parameter since removed' if path is None else repr(path)} at step "
             f"{int(state.log['first_bad_step'])}. {advice}"
         )
-    for label, own in state.slots.items():
-        if stages[label].phase == "accumulate":  # What it holds is judged when the step is taken.
+    for label, by_path in state.slots.items():
+        if stages[label].phase == "accumulate":  # What it holds is checked when the step is taken.
             continue
-        for path, slots in own.items():
+        for path, slots in by_path.items():
             if not all(_all_finite(slot) for slot in jax.tree.leaves(slots) if paths.is_trainable(slot)):
                 raise FloatingPointError(
                     f"The gradient of {path!r} was non-finite at some step: the slots of {label!r} hold NaN or "

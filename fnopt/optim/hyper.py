@@ -1,41 +1,48 @@
-"""Checking hyperparameters where they are given, so that a mistake is reported at its own line."""
+"""Checking hyperparameters where they are given, so that a mistake is reported at the line that made it.
+
+In each check, `owner` is the public function that was called and `name` is its argument.
+"""
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import jax.core
 import numpy as np
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 Scalar = float | jax.Array
-Rate = Scalar | Callable[[Any], Any]
+Rate = Scalar | Callable[[Any], ArrayLike]
 """A number, or a function from the step, counted from 0, to a number."""
 Hyperparameters = Mapping[str, Any]
 """A stage's keyword arguments by name: numbers, flags and, until they are evaluated for a step, schedules."""
 
 
-def is_known(value: Any) -> bool:
+def is_known(value: object) -> TypeGuard[float]:
     """Whether a checked hyperparameter is a plain number, not a traced one or a schedule."""
     return isinstance(value, int | float)
 
 
-def is_zero(value: Any) -> bool:
+def is_zero(value: object) -> bool:
+    """Whether a hyperparameter is known to be off, so that its term can be left out."""
     return value is None or (is_known(value) and value == 0)
 
 
-def scalar(owner: str, name: str, value: Any) -> Any:
+def scalar(owner: str, name: str, value: object) -> Scalar:
     """`value` as a float, unless it is traced. A traced one cannot be checked any further."""
-    numeric = isinstance(value, int | float | np.number | np.ndarray | jax.Array) and not isinstance(value, bool)
-    if not numeric or np.ndim(value):
-        got = f"an array of shape {np.shape(value)}. To try several, use jax.vmap" if numeric else repr(value)
+    if isinstance(value, bool) or not isinstance(value, int | float | np.number | np.ndarray | jax.Array):
         hint = " It is not one of those that take a schedule." if callable(value) else ""
-        raise TypeError(f"{owner} needs one number for {name}, but got {got}.{hint}")
+        raise TypeError(f"{owner} needs one number for {name}, but got {value!r}.{hint}")
+    if np.ndim(value):
+        raise TypeError(
+            f"{owner} needs one number for {name}, but got an array of shape {np.shape(value)}. To try several, use "
+            "jax.vmap."
+        )
     return value if isinstance(value, jax.core.Tracer) else float(value)
 
 
-def number(owner: str, name: str, value: Any, low: float = -math.inf, below: float | None = None) -> Any:
+def number(owner: str, name: str, value: object, low: float = -math.inf, below: float | None = None) -> Scalar:
     """A number in `[low, below)`, or at least `low` and finite."""
     value = scalar(owner, name, value)
     if is_known(value) and not low <= value < (math.inf if below is None else below):
@@ -44,7 +51,7 @@ def number(owner: str, name: str, value: Any, low: float = -math.inf, below: flo
     return value
 
 
-def positive(owner: str, name: str, value: Any) -> Any:
+def positive(owner: str, name: str, value: object) -> Scalar:
     """A limit: above zero, and possibly infinite."""
     value = scalar(owner, name, value)
     if is_known(value) and not value > 0:
@@ -52,12 +59,12 @@ def positive(owner: str, name: str, value: Any) -> Any:
     return value
 
 
-def rate(owner: str, name: str, value: Any, below: float | None = None) -> Any:
+def rate(owner: str, name: str, value: Rate | None, below: float | None = None) -> Rate:
     """A number that is at least 0, or a schedule."""
     return value if callable(value) else number(owner, name, value, low=0, below=below)
 
 
-def at_step(value: Any, step: jax.Array, dtype: DTypeLike = float) -> Any:
+def at_step(value: object, step: jax.Array, dtype: DTypeLike = float) -> Any:
     """A schedule's value. For float32 leaves it is computed without float64, which accelerators lack or are slow at."""
     if not callable(value):
         return value
@@ -65,13 +72,14 @@ def at_step(value: Any, step: jax.Array, dtype: DTypeLike = float) -> Any:
         return value(step)
 
 
-def count(owner: str, name: str, value: Any) -> int:
+def count(owner: str, name: str, value: object) -> int:
+    """A whole number from 1 up."""
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1:
         raise ValueError(f"{owner} needs {name} to be a whole number from 1 up, but got {value!r}.")
     return int(value)
 
 
-def flags(owner: str, **values: Any) -> dict[str, bool]:
+def flags(owner: str, **values: object) -> dict[str, bool]:
     for name, value in values.items():
         if not isinstance(value, bool | np.bool_):
             raise TypeError(f"{owner} needs {name} to be True or False, but got {value!r}.")

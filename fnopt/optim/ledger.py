@@ -1,31 +1,48 @@
 """The ledger of idle steps, from which `exact` brings a row up to date when it is next read.
 
-Each row has a `stamp`: the ledger's `clock` when the row was last written. For each recent stamp the ledger
-holds, in a ring, how far such a row has moved since, as `moves`: a multiple of the row itself (column 0) and
-the weights of the rule's `Idle.drift` (the other columns). Every step updates every entry, so schedules
-need no special case. Each step also rewrites the rows whose id equals the clock modulo the ring's length,
-so no row outlives its entry and no step sweeps the table.
-
-The newest entry has no rounding error yet, so its `residue` holds a signature of the hyperparameters instead.
+An idle step is one in which a row's gradient is zero. Each row has a `stamp`: the ledger's `clock` when the row was
+last written. Rows with one stamp have missed the same steps, so a ring buffer holds one summary of those steps for
+each recent stamp. Every step updates every entry, so schedules need no special case. Each step also rewrites the
+rows whose id equals the clock modulo the ring's length, so no row outlives its entry and no step sweeps the table.
 """
 
 import math
 import zlib
 from collections.abc import Mapping
-from typing import Any
+from typing import TypedDict
 
 import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from fnopt.engine.indexing import along_rows, take_entries
+from fnopt.optim.hyper import Scalar
 from fnopt.optim.plan import Leaf
-from fnopt.optim.stage import Idle
-from fnopt.params.paths import Arrays, wide_dtype
+from fnopt.optim.stage import Context, Idle, Slots
+from fnopt.params.paths import wide_dtype
 
-RESTING = -1
+FROZEN = -1
 """The stamp of a frozen row, which is never behind."""
+
+
+class Ledger(TypedDict):
+    """The pending idle steps of one table. The keys are part of the checkpoint format."""
+
+    clock: jax.Array
+    settled: jax.Array
+    """The clock when every row was last up to date."""
+    stamp: jax.Array
+    """One for each row. A step reads and writes them with the rows, as `Block.stamp`."""
+    moves: jax.Array
+    """The ring: how far a row has moved, as a multiple of itself (column 0) and the coefficients of `Idle.drift`."""
+    residue: jax.Array
+    """What rounding took from `moves`, as in a Kahan sum. The newest entry has none, and holds `_signature` instead."""
+    anchor: jax.Array
+    """`Idle.anchor` for each entry of the ring."""
+    averages: dict[str, jax.Array]
+    """The moving average of `moves`, by the label of each averaging stage."""
 
 
 def ring_length(rows: int) -> int:
@@ -37,48 +54,49 @@ def _idles(leaf: Leaf) -> dict[str, Idle]:
     return {label: idle for label, idle in leaf.idles.items() if isinstance(idle, Idle)}
 
 
-def stamps(leaf: Leaf, clock: Any) -> jax.Array:
+def stamps(leaf: Leaf, clock: ArrayLike) -> jax.Array:
     """The stamps of a table whose rows are all up to date."""
     current = jnp.full(leaf.shape[:1], clock, jnp.int32)
-    return current if leaf.frozen_rows is None else jnp.where(leaf.frozen_rows, RESTING, current)
+    return current if leaf.frozen_rows is None else jnp.where(leaf.frozen_rows, FROZEN, current)
 
 
-def empty(leaf: Leaf) -> Arrays:
+def empty(leaf: Leaf) -> Ledger:
     length, dtype = ring_length(leaf.shape[0]), wide_dtype(leaf.dtype)
     shape = (length, 1 + sum(idle.width for idle in _idles(leaf).values()))
     return {
         "clock": jnp.zeros((), jnp.int32),
-        "settled": jnp.zeros((), jnp.int32),  # The clock when every row was last up to date.
+        "settled": jnp.zeros((), jnp.int32),
         "stamp": stamps(leaf, 0),
         "moves": jnp.zeros(shape, dtype),
-        "residue": jnp.zeros(shape, dtype),  # What rounding took from `moves`, as in a Kahan sum.
+        "residue": jnp.zeros(shape, dtype),
         "anchor": jnp.ones(length, dtype),
-        "averages": {label: jnp.zeros(shape, dtype) for label in leaf.followers},
+        "averages": {label: jnp.zeros(shape, dtype) for label in leaf.average_slots},
     }
 
 
-def is_behind(ledger: Arrays) -> jax.Array:
+def is_behind(ledger: Ledger) -> jax.Array:
+    """Whether any idle step is pending."""
     return ledger["clock"] != ledger["settled"]
 
 
-def due_rows(leaf: Leaf, ledger: Arrays) -> jax.Array:
+def due_rows(leaf: Leaf, ledger: Ledger) -> jax.Array:
     """The rows that this step refreshes. The choice does not depend on the row count, so a table may grow."""
     length = len(ledger["anchor"])
     return ledger["clock"] % length + jnp.arange(0, leaf.shape[0], length, dtype=jnp.int32)
 
 
-def advance(leaf: Leaf, ledger: Arrays, contexts: Mapping[str, Any]) -> Arrays:
-    """Enter one more idle step for every stamp, and open the entry of the rows written in this step."""
+def advance(leaf: Leaf, ledger: Ledger, contexts: Mapping[str, Context]) -> Ledger:
+    """Record one more idle step for every stamp, and open the entry of the rows written in this step."""
     moves, residue, anchor = ledger["moves"], jnp.where(_newest(ledger), 0, ledger["residue"]), ledger["anchor"]
     averages, idles = dict(ledger["averages"]), _idles(leaf)
     length, width = moves.shape
     entries = jnp.arange(length, dtype=jnp.int32)
     age = ((ledger["clock"] - entries) % length + 1).astype(moves.dtype)
 
-    for label, *_ in leaf.uses:
+    for label, *_ in leaf.stages:
         context = contexts[label]
-        if follower := leaf.followers.get(label):
-            averages[label] += (follower.share(context) * (moves - averages[label])).astype(moves.dtype)
+        if average_slot := leaf.average_slots.get(label):
+            averages[label] += (average_slot.weight(context) * (moves - averages[label])).astype(moves.dtype)
         if (idle := idles.get(label)) is None:
             continue
         change = residue
@@ -92,44 +110,44 @@ def advance(leaf: Leaf, ledger: Arrays, contexts: Mapping[str, Any]) -> Arrays:
         moves, residue = total, (change - (total - moves)).astype(moves.dtype)
 
     ledger = {**ledger, "residue": residue, "anchor": anchor, "clock": ledger["clock"] + 1}
-    ring = jax.tree.map(lambda array: jnp.where(_newest(ledger), 0, array), {"moves": moves, "averages": averages})
-    return _signed(leaf, ledger | ring)
+    averages, moves = jax.tree.map(lambda ring: jnp.where(_newest(ledger), 0, ring), (averages, moves))
+    return _signed(leaf, {**ledger, "moves": moves, "averages": averages})
 
 
 def catch_up(
-    leaf: Leaf, ledger: Arrays, stamp: jax.Array, param: jax.Array, slots: dict[str, Arrays]
-) -> tuple[jax.Array, dict[str, Arrays]]:
+    leaf: Leaf, ledger: Ledger, stamp: jax.Array, param: jax.Array, slots: dict[str, Slots]
+) -> tuple[jax.Array, dict[str, Slots]]:
     """A block of rows and their slots after the idle steps since `stamp`."""
-    stamp = jnp.where(stamp == RESTING, ledger["clock"], stamp)
+    stamp = jnp.where(stamp == FROZEN, ledger["clock"], stamp)
     ages = (ledger["clock"] - stamp).astype(param.dtype)
     age = along_rows(ages, param.ndim)
     entry = stamp & (len(ledger["anchor"]) - 1)
     anchor = along_rows(take_entries(ledger["anchor"], entry), param.ndim)
     idles = _idles(leaf)
-    # Without decay `own` is 0, and an infinite entry, such as a masked logit, must not make the product NaN.
+    # Without decay `growth` is 0, and an infinite entry, such as a masked logit, must not make the product NaN.
     base = param if any(idle.shrink for idle in idles.values()) else jnp.where(jnp.isinf(param), 0, param)
 
     def moved(start: jax.Array, ring: jax.Array) -> jax.Array:
         flat, first = ring.reshape(-1), entry * ring.shape[1]
-        own, *weights = (along_rows(take_entries(flat, first + i), param.ndim) for i in range(ring.shape[1]))
-        distance = own * base
+        growth, *coefficients = (along_rows(take_entries(flat, first + i), param.ndim) for i in range(ring.shape[1]))
+        distance = growth * base
         for label, idle in idles.items():
             if idle.drift:
-                distance += idle.drift(weights, anchor, slots[label])
+                distance += idle.drift(coefficients, anchor, slots[label])
         return jnp.where(age > 0, start + distance, start)
 
-    caught = dict(slots)
+    new_slots = dict(slots)
     for label, idle in idles.items():
-        own = slots[label]
-        faded = {name: own[name] * _power(by, along_rows(ages, own[name].ndim)) for name, by in idle.fade.items()}
-        caught[label] = own | faded
+        old = slots[label]
+        faded = {name: old[name] * _power(by, along_rows(ages, old[name].ndim)) for name, by in idle.fade.items()}
+        new_slots[label] = old | faded
     for label, ring in ledger["averages"].items():
-        name = leaf.followers[label].slot
-        caught[label] = slots[label] | {name: moved(slots[label][name], ring)}
-    return moved(param, ledger["moves"]), caught
+        name = leaf.average_slots[label].name
+        new_slots[label] = slots[label] | {name: moved(slots[label][name], ring)}
+    return moved(param, ledger["moves"]), new_slots
 
 
-def _power(factor: Any, age: jax.Array) -> jax.Array:
+def _power(factor: Scalar, age: jax.Array) -> jax.Array:
     """`factor**age`, whose derivative by a traced factor is not NaN when both are 0."""
     return (jnp.where(age > 0, factor, 1) if isinstance(factor, jax.core.Tracer) else factor) ** age
 
@@ -139,7 +157,7 @@ def moves_idle_rows(leaf: Leaf) -> bool:
     return any(idle.shrink or idle.drift for idle in _idles(leaf).values())
 
 
-def _newest(ledger: Arrays) -> jax.Array:
+def _newest(ledger: Ledger) -> jax.Array:
     """A mask of the ring's entry for the rows written last."""
     length = len(ledger["anchor"])
     return (jnp.arange(length, dtype=jnp.int32) == ledger["clock"] % length)[:, None]
@@ -148,44 +166,46 @@ def _newest(ledger: Arrays) -> jax.Array:
 def _signature(leaf: Leaf) -> int:
     """A hash of the hyperparameters that `catch_up` uses, small enough for float32. It is 0 if one is traced."""
     used = [(sorted(idle.fade.items()), idle.constants) for idle in _idles(leaf).values() if idle.fade]
-    used += [sorted(use.stage.arguments().items()) for use in leaf.uses if use.stage.follower]
+    used += [sorted(entry.stage.arguments().items()) for entry in leaf.stages if entry.stage.average_slot]
     if any(isinstance(value, jax.core.Tracer) for value in jax.tree.leaves(used)):
         return 0
     return zlib.crc32(repr(used).encode()) >> 8 or 1
 
 
-def _signed(leaf: Leaf, ledger: Arrays) -> Arrays:
+def _signed(leaf: Leaf, ledger: Ledger) -> Ledger:
     return {**ledger, "residue": jnp.where(_newest(ledger), _signature(leaf), ledger["residue"])}
 
 
-def is_from_other_stages(leaf: Leaf, ledger: Arrays) -> bool:
+def has_other_hyperparameters(leaf: Leaf, ledger: Ledger) -> bool:
     """Whether a ledger is known to have been kept with hyperparameters that would catch its rows up differently."""
     signatures = {int(np.asarray(ledger["residue"])[int(ledger["clock"]) % len(ledger["anchor"]), 0]), _signature(leaf)}
     return len(signatures - {0}) > 1
 
 
-def freezes_more(leaf: Leaf, ledger: Arrays) -> bool:
+def freezes_more(leaf: Leaf, ledger: Ledger) -> bool:
     """Whether the leaf has a frozen row that the ledger was following."""
     if leaf.frozen_rows is None:
         return False
     frozen = np.zeros(len(ledger["stamp"]), bool)
     frozen[: len(leaf.frozen_rows)] = leaf.frozen_rows[: len(frozen)]
-    return bool((frozen & (ledger["stamp"] != RESTING)).any())
+    return bool((frozen & (ledger["stamp"] != FROZEN)).any())
 
 
-def fits(new: Arrays, old: Arrays) -> bool:
+def fits(new: Ledger, old: Ledger) -> bool:
     """Whether a ledger laid out as `new` has room for the entries of `old`, and gives them the same meaning."""
     (length, width), (old_length, old_width) = new["moves"].shape, old["moves"].shape
     return length >= old_length and width == old_width and new["averages"].keys() == old["averages"].keys()
 
 
-def carried_over(leaf: Leaf, old: Arrays) -> Arrays:
+def carried_over(leaf: Leaf, old: Ledger) -> Ledger:
     """An old ledger that `fits`, for a table that may have gained or lost rows at its end."""
     # Lengths are powers of two, so repeating the ring leaves each stamp's entry where it is looked for.
     repeats, rows = ring_length(leaf.shape[0]) // len(old["anchor"]), leaf.shape[0]
-    ring = {name: old[name] for name in ("moves", "residue", "anchor", "averages")}
-    ring = jax.tree.map(lambda array: jnp.concatenate([array] * repeats), ring)
+    ring = old["moves"], old["residue"], old["anchor"], old["averages"]
+    moves, residue, anchor, averages = jax.tree.map(lambda array: jnp.concatenate([array] * repeats), ring)
     current, before = stamps(leaf, old["clock"]), old["stamp"][:rows]
-    before = jnp.pad(before, (0, rows - len(before)), constant_values=RESTING)
-    stamp = jnp.where((before == RESTING) | (current == RESTING), current, before)
-    return _signed(leaf, {**old, **ring, "stamp": stamp})
+    before = jnp.pad(before, (0, rows - len(before)), constant_values=FROZEN)
+    stamp = jnp.where((before == FROZEN) | (current == FROZEN), current, before)
+    return _signed(
+        leaf, {**old, "stamp": stamp, "moves": moves, "residue": residue, "anchor": anchor, "averages": averages}
+    )

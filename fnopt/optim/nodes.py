@@ -3,14 +3,14 @@
 import dataclasses
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from fnopt.optim.selection import Selector, describe
-from fnopt.optim.stage import Stage
-from fnopt.params.paths import Arrays
+from fnopt.optim.stage import Metrics, Scope, Shared, Stage
 from fnopt.params.static import Static
 
 
@@ -39,20 +39,20 @@ class Exact:
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Guard(Stage):
-    """Stands before the stages that `skip_nonfinite` wraps, and judges a rehearsal of their step."""
+    """The stage behind `skip_nonfinite`, which skips the step of the stages that it wraps if that is not finite."""
 
     phase: ClassVar = "guard"
-    rehearses: ClassVar[bool] = True
-    """Otherwise it judges the gradient alone, which is cheaper."""
+    dry_runs: ClassVar[bool] = True
+    """Whether it computes the step without writing it, to check the results. Checking the gradient alone is cheaper."""
     kind: str = "skip_nonfinite"
 
-    def init_shared(self, scope: Any) -> Arrays:
+    def init_shared(self, scope: Scope) -> Shared:
         return {"skips": jnp.zeros((), jnp.int32)}
 
-    def judge(self, shared: Arrays, finite: jax.Array) -> tuple[jax.Array, Arrays]:
+    def judge(self, shared: Shared, finite: jax.Array) -> tuple[jax.Array, Shared]:
         return finite, {"skips": shared["skips"] + (~finite).astype(jnp.int32)}
 
-    def info(self, shared: Arrays, step: Any) -> Arrays:
+    def info(self, shared: Shared, step: jax.Array) -> Metrics:
         return shared
 
 
@@ -67,30 +67,31 @@ class Guarded:
 Node = Stage | Chain | ByPath | Freeze | Exact | Guarded
 
 
-def _walk(node: Node, trail: tuple[str, ...]) -> Iterator[tuple[Stage, tuple[str, ...]]]:
+def _walk(node: Node, patterns: tuple[str, ...]) -> Iterator[tuple[Stage, tuple[str, ...]]]:
+    """Every stage under `node`, with the patterns of the `by_path`s that lead to it."""
     match node:
         case Stage():
-            yield node, trail
+            yield node, patterns
         case Chain(parts):
             for part in parts:
-                yield from _walk(part, trail)
+                yield from _walk(part, patterns)
         case ByPath(routes):
             for place, (pattern, inner) in enumerate(routes):
-                yield from _walk(inner, (*trail, *([f"#{place}"] if callable(pattern) else pattern)))
+                yield from _walk(inner, (*patterns, *([f"#{place}"] if callable(pattern) else pattern)))
         case Guarded(guard, inner):
-            yield guard, trail
-            yield from _walk(inner, trail)
+            yield guard, patterns
+            yield from _walk(inner, patterns)
         case _:
-            yield from _walk(node.inner, trail)
+            yield from _walk(node.inner, patterns)
 
 
 def labelled(node: Node) -> dict[str, Stage]:
-    """Every stage, in order, by its key in the state: its name, plus its patterns if the name recurs."""
+    """Every stage, in order, by its label: its key in the state, which is its name plus its patterns if that recurs."""
     found = list(_walk(node, ()))
-    uses = Counter(stage.name for stage, _ in found)
+    counts = Counter(stage.name for stage, _ in found)
     stages: dict[str, Stage] = {}
-    for stage, trail in found:
-        label = f"{stage.name}[{','.join(trail)}]" if trail and uses[stage.name] > 1 else stage.name
+    for stage, patterns in found:
+        label = f"{stage.name}[{','.join(patterns)}]" if patterns and counts[stage.name] > 1 else stage.name
         if label in stages:
             raise ValueError(
                 f"Two stages are called {label!r}: {stages[label]!r} and {stage!r}. If both are rules, a leaf "
@@ -123,7 +124,7 @@ def render(node: Node) -> str:
             return _call(f"{guard.kind}(", [render(inner), *guard.settings()], ")")
 
 
-def _rows(rows: Any) -> str:
+def _rows(rows: np.ndarray | slice) -> str:
     return repr(rows) if isinstance(rows, slice) else f"<{rows.sum():,} of {len(rows):,}>"
 
 

@@ -3,23 +3,24 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple, cast
+from collections.abc import Callable, Hashable
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
+from numpy.typing import ArrayLike
 
 from fnopt import compat
 from fnopt.engine import backend
 from fnopt.engine.mesh import automatic, mesh_of, shard_axes
 from fnopt.optim import accumulation, gradients, health, nodes, pending, step
-from fnopt.optim.foreign import Foreign
-from fnopt.optim.hyper import number
+from fnopt.optim.hyper import Scalar, number
 from fnopt.optim.initial import initial_state
+from fnopt.optim.optax_stage import OptaxStage
 from fnopt.optim.plan import Leaf, Plan, make_plan
-from fnopt.optim.reset import ResetRows
+from fnopt.optim.reset import NewValues, ResetRows
 from fnopt.optim.sharding import InPlace, state_shardings
-from fnopt.optim.stage import Averaging, Stage
+from fnopt.optim.stage import Averaging, ExtraArgs, Metrics, Shared, Stage
 from fnopt.optim.state import State, check_layout, fresh, require_state
 from fnopt.params import dicts, paths
 from fnopt.params.pages import prefer_huge_pages
@@ -28,7 +29,7 @@ from fnopt.params.static import Jitted, hide
 from fnopt.params.warning import warn
 from fnopt.sparse.derive import Derivative
 from fnopt.sparse.reuse import call_compiled
-from fnopt.sparse.rows import is_from_stored
+from fnopt.sparse.rows import Rows, is_from_stored
 
 _OPTAX_ORDER = (
     "update expected the state from `init` last, but the second argument is the state, as in Optax's order, "
@@ -38,12 +39,14 @@ _OPTAX_ORDER = (
 )
 
 
-class Bound(NamedTuple):
-    """An optimizer's plan for some parameters, with the arrays that it trains."""
+class PlannedParams(NamedTuple):
+    """Some parameters, flattened, with an optimizer's plan for them."""
 
     plan: Plan
     leaves: Arrays
+    """Every leaf, by path."""
     arrays: Arrays
+    """The leaves that are trained."""
 
     def tree(self, arrays: Arrays) -> PyTree:
         """The parameters, with `arrays` in place of the trained ones."""
@@ -51,7 +54,7 @@ class Bound(NamedTuple):
 
     def scaled(self, derivative: Derivative, state: State) -> Derivative:
         """The derivative under the present loss scale, if there is one."""
-        label = self.plan.scaler
+        label = self.plan.loss_scale_label
         return derivative if label is None else dataclasses.replace(derivative, scale=state.stages[label]["scale"])
 
     def read(self, operation: Callable[..., Arrays], params: PyTree, state: State) -> PyTree:
@@ -59,7 +62,7 @@ class Bound(NamedTuple):
         everything = paths.arrays(params)
         return self.tree(automatic(functools.partial(operation, self.plan), everything)(everything, state))
 
-    def run(self, operation: Callable[..., Any], state: State, *args: Any) -> tuple[PyTree, State]:
+    def run(self, operation: Callable[..., tuple[Arrays, State]], state: State, *args: PyTree) -> tuple[PyTree, State]:
         """Apply an operation of `step` that returns new arrays and a new state."""
         arrays, state = automatic(functools.partial(operation, self.plan), (self.arrays, state))(
             self.arrays, state, *args
@@ -95,11 +98,11 @@ class Optimizer:
                 a table that has gained or lost rows at its end.
         """
         paths.warn_of_hidden_arrays(params)
-        bound = self._bind(params, warn_again=True)
+        planned = self._plan(params, warn_again=True)
         if keep is not None:
             require_state(keep, "init(keep=)")
-        state = initial_state(bound.plan, bound.arrays, keep)
-        prefer_huge_pages((bound.arrays, state))
+        state = initial_state(planned.plan, planned.arrays, keep)
+        prefer_huge_pages((planned.arrays, state))
         return state
 
     def state_shardings(self, params: PyTree, shardings: PyTree) -> State:
@@ -109,16 +112,16 @@ class Optimizer:
             params: The parameters, or their shapes.
             shardings: A `NamedSharding` at each of their paths, as Flax's `get_sharding` and `get_named_sharding` give.
         """
-        bound, given = self._bind(params), paths.flatten(shardings)[0]
-        if missing := [path for path in bound.arrays if not isinstance(given.get(path), jax.NamedSharding)]:
+        planned, given = self._plan(params), paths.flatten(shardings)[0]
+        if missing := [path for path in planned.arrays if not isinstance(given.get(path), jax.NamedSharding)]:
             raise ValueError(
                 f"state_shardings has no NamedSharding for {paths.listing(missing)}. Give one at the path of each "
                 "parameter, as `nn.get_sharding(variables, mesh)` does."
             )
-        layout = jax.eval_shape(functools.partial(fresh, bound.plan), bound.arrays)
-        return cast(State, state_shardings(bound.arrays, layout, {path: given[path] for path in bound.arrays}))
+        layout = jax.eval_shape(functools.partial(fresh, planned.plan), planned.arrays)
+        return cast(State, state_shardings(planned.arrays, layout, {path: given[path] for path in planned.arrays}))
 
-    def update(self, params: PyTree, grads: PyTree, state: State, **extra: Any) -> tuple[PyTree, State]:
+    def update(self, params: PyTree, grads: PyTree, state: State, **extra: object) -> tuple[PyTree, State]:
         """Take one step, and return the new parameters and state.
 
         It is pure and jitted and does not donate, so called on its own it copies each table. To update in
@@ -137,7 +140,7 @@ class Optimizer:
         result = self._jitted_update(params, state, grads, **extra)
         if state.ledgers and any(map(is_from_stored, dicts.flatten(grads, is_from_stored)[0])):
             found = [path for path, grad in paths.arrays(grads).items() if is_from_stored(grad)]
-            pending.warn_of_stale_gradients(self._bind(params).plan, state, found)
+            pending.warn_of_stale_gradients(self._plan(params).plan, state, found)
         return result
 
     def info(self, state: State) -> dict[str, jax.Array]:
@@ -157,14 +160,16 @@ class Optimizer:
         self._check_stages(state, "info")
         return self._jitted_info(state.step, state.log, {label: state.stages[label] for label in self._stages})
 
-    def set_lr(self, state: State, lr: Any = None, scale: Any = 1.0, stage: str | None = None) -> State:
-        """A state whose rate is `scale` times `lr`, or times the optimizer's own rate if `lr` is None.
+    def set_lr(
+        self, state: State, lr: ArrayLike | None = None, scale: ArrayLike = 1.0, stage: str | None = None
+    ) -> State:
+        """A state whose rate is `scale` times `lr`, or times the optimizer's configured rate if `lr` is None.
 
         It holds until the next call, and nothing recompiles. `set_lr(state)` undoes it.
 
         Args:
             state: The state to change.
-            lr: A rate that replaces the optimizer's own, or its schedule.
+            lr: A rate that replaces the configured rate or schedule.
             scale: A factor. For an Optax rule, whose rate is hidden, only this can be set.
             stage: The name of one rule. By default every rule is changed.
         """
@@ -172,7 +177,7 @@ class Optimizer:
         scale = number("set_lr", "scale", scale, low=0)
         fixed = -1.0 if lr is None else number("set_lr", "lr", lr, low=0)
         stages = dict(state.stages)
-        for label in self._named(stage, [label for label in stages if "lr_scale" in stages[label]], "rule"):
+        for label in self._select_labels(stage, [label for label in stages if "lr_scale" in stages[label]], "rule"):
             if lr is not None and "lr_fixed" not in stages[label]:
                 raise ValueError(
                     f"{label!r} is from Optax, which hides its rate. Use scale=, or name a rule with stage=."
@@ -186,7 +191,7 @@ class Optimizer:
 
         An Optax rule starts over entirely, with any schedule inside it.
         """
-        return _ready_to_train(self._jitted_restart(params, state))
+        return _on_huge_pages(self._jitted_restart(params, state))
 
     def settle(self, params: PyTree, state: State, *, donate: bool = False) -> tuple[PyTree, State]:
         """Apply all pending idle steps. Under `exact`, call it before evaluating, exporting or editing.
@@ -197,7 +202,7 @@ class Optimizer:
         if isinstance(state, State) and not state.ledgers:
             self._check_stages(state, "settle")
             return params, state
-        return _ready_to_train((self._donating_settle if donate else self._jitted_settle)(params, state))
+        return _on_huge_pages((self._donating_settle if donate else self._jitted_settle)(params, state))
 
     def settled(self, params: PyTree, state: State) -> PyTree:
         """The parameters up to date, for evaluating, exporting or keeping as the best so far. No slot is copied.
@@ -207,7 +212,13 @@ class Optimizer:
         return self._jitted_settled(params, state)
 
     def reset_rows(
-        self, params: PyTree, state: State, path: Pattern, ids: Any, values: Any, key: jax.Array | None = None
+        self,
+        params: PyTree,
+        state: State,
+        path: Pattern,
+        ids: ArrayLike,
+        values: NewValues,
+        key: jax.Array | None = None,
     ) -> tuple[PyTree, State]:
         """Set some rows of a table, and make their slots, averages and pending idle steps those of new rows.
 
@@ -232,8 +243,8 @@ class Optimizer:
             debias: Correct an exponential average for having started from zero.
             stage: The name of one average, if a leaf has several.
         """
-        labels = self._named(
-            stage, [label for label, own in self._stages.items() if isinstance(own, Averaging)], "average"
+        labels = self._select_labels(
+            stage, [label for label in self._stages if isinstance(self._stages[label], Averaging)], "average"
         )
         return self._jitted_averaged(params, state, tuple(labels), bool(debias))
 
@@ -247,11 +258,11 @@ class Optimizer:
 
     def value_and_grad(
         self,
-        f: Callable[..., Any],
+        f: Callable[..., PyTree],
         has_aux: bool = False,
         sparse: Pattern | None = None,
         dense: Pattern | None = None,
-    ) -> Callable[..., tuple[Any, PyTree]]:
+    ) -> Callable[..., tuple[PyTree, PyTree]]:
         """As `fnopt.value_and_grad`, but called as `(params, state, *args)`. It reads rows up to date.
 
         Under `exact` the stored tables lag, so gradients must come from here or from `train_step`. Under
@@ -259,67 +270,71 @@ class Optimizer:
         """
         return self._value_and_grad(Derivative(f, has_aux, sparse, dense))
 
-    def _value_and_grad(self, derivative: Derivative) -> Callable[..., tuple[Any, PyTree]]:
+    def _value_and_grad(self, derivative: Derivative) -> Callable[..., tuple[PyTree, PyTree]]:
         for pattern in derivative.sparse, derivative.dense:
             paths.globs(pattern)  # A bad one is reported here, not at the first call.
 
         def compute(
-            derivative: Derivative, params: PyTree, state: State, /, *args: Any, **kwargs: Any
-        ) -> tuple[Any, PyTree]:
-            bound = self._bind_state(params, state, "The function from opt.value_and_grad")
-            lagging, derivative = step.lagging(bound.plan, bound.arrays, state), bound.scaled(derivative, state)
-            frozen = bound.plan.frozen if derivative.any_form else ()
+            derivative: Derivative, params: PyTree, state: State, /, *args: PyTree, **kwargs: PyTree
+        ) -> tuple[PyTree, PyTree]:
+            planned = self._plan_for_state(params, state, "The function from opt.value_and_grad")
+            lagging, derivative = step.lagging(planned.plan, planned.arrays, state), planned.scaled(derivative, state)
+            frozen = planned.plan.frozen if derivative.any_form else ()
             return derivative.evaluate(derivative.program(params, args, kwargs), params, lagging, frozen, then=hide)
 
-        def wrapped(params: PyTree, state: State, /, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
+        def wrapped(params: PyTree, state: State, /, *args: PyTree, **kwargs: PyTree) -> tuple[PyTree, PyTree]:
             return call_compiled(compute, derivative, (params, state, *args), kwargs)
 
         return wrapped
 
-    def _bind(self, params: PyTree, warn_again: bool = False) -> Bound:
+    def _plan(self, params: PyTree, warn_again: bool = False) -> PlannedParams:
+        """Plan for these parameters. Each warning is given once, unless `warn_again`."""
         plan, leaves = make_plan(self._node, params), paths.flatten(params)[0]
-        for doubt in plan.doubts:
-            if warn_again or doubt not in self._warned:
-                self._warned.add(doubt)
-                warn(doubt)
-        return Bound(plan, leaves, {path: leaves[path] for path in plan.leaves})
+        for warning in plan.warnings:
+            if warn_again or warning not in self._warned:
+                self._warned.add(warning)
+                warn(warning)
+        return PlannedParams(plan, leaves, {path: leaves[path] for path in plan.leaves})
 
-    def _bind_state(self, params: PyTree, state: State, call: str) -> Bound:
+    def _plan_for_state(self, params: PyTree, state: State, call: str) -> PlannedParams:
+        """As `_plan`, and raise unless `state` fits the plan. `call` names the caller in errors."""
         require_state(state, call)
-        bound = self._bind(params)
-        check_layout(bound.plan, bound.arrays, state)
-        return bound
+        planned = self._plan(params)
+        check_layout(planned.plan, planned.arrays, state)
+        return planned
 
     def _check_pending(self, params: PyTree, state: State) -> None:
         if isinstance(state, State) and state.ledgers:
-            pending.warn_if_changed(self._bind(params).plan, state)
+            pending.warn_if_changed(self._plan(params).plan, state)
 
-    def _restrict(self, bound: Bound, state: State, grads: PyTree) -> Arrays:
-        given = gradients.by_leaf(bound.plan, grads)
+    def _leaf_gradients(self, planned: PlannedParams, state: State, grads: PyTree) -> dict[str, gradients.LeafGradient]:
+        """The first half of `update`: check the gradients, and give each the form in which it is stepped."""
+        given = gradients.by_leaf(planned.plan, grads)
         sparse = [path for path, grad in given.items() if paths.is_sparse(grad)]
-        self._warn_if_dense(bound.plan, sparse)
-        _warn_if_widened(bound.plan, state, sparse)
+        self._warn_if_dense(planned.plan, sparse)
+        _warn_if_bfloat16_is_slow(planned.plan, state, sparse)
 
-        def form(leaf: Leaf, grad: Any, array: jax.Array) -> gradients.LeafGradient:
-            if bound.plan.outer:  # How to step is chosen later, for the mean.
+        def form(leaf: Leaf, grad: jax.Array | Rows, array: jax.Array) -> gradients.LeafGradient:
+            if planned.plan.outer:  # How to step is chosen later, for the mean.
                 return gradients.trained_part(leaf, grad, shard_axes(array))
             return gradients.leaf_gradient(leaf, grad, array, state, shard_axes(array))
 
-        return {path: form(bound.plan.leaves[path], grad, bound.arrays[path]) for path, grad in given.items()}
+        return {path: form(planned.plan.leaves[path], grad, planned.arrays[path]) for path, grad in given.items()}
 
-    def _apply(self, bound: Bound, state: State, given: Arrays, extra: Mapping[str, Any]) -> tuple[PyTree, State]:
+    def _apply(self, planned: PlannedParams, state: State, given: Arrays, extra: ExtraArgs) -> tuple[PyTree, State]:
+        """The second half of `update`. Functions among `extra` are closed over, since they cannot be traced."""
         statics = {key: value for key, value in extra.items() if callable(value)}
-        axes = {path: shard_axes(array) for path, array in bound.arrays.items() if bound.plan.outer}
+        axes = {path: shard_axes(array) for path, array in planned.arrays.items() if planned.plan.outer}
 
-        def update(plan: Plan, arrays: Arrays, state: State, given: Arrays, traced: Any) -> Any:
+        def update(plan: Plan, arrays: Arrays, state: State, given: Arrays, traced: ExtraArgs) -> tuple[Arrays, State]:
             if plan.outer:
                 return accumulation.update(plan, arrays, state, given, {**traced, **statics}, axes)
             return step.update(plan, arrays, state, given, {**traced, **statics})
 
-        return bound.run(update, state, given, {key: extra[key] for key in extra.keys() - statics.keys()})
+        return planned.run(update, state, given, {key: extra[key] for key in extra.keys() - statics.keys()})
 
     def _warn_if_dense(self, plan: Plan, sparse: list[str]) -> None:
-        causes = {path: cause for path in sparse if (cause := plan.leaves[path].dense_because)}
+        causes = {path: cause for path in sparse if (cause := plan.leaves[path].dense_cause)}
         for cause in sorted(set(causes.values()).difference(self._warned)):
             self._warned.add(cause)
             warn(
@@ -336,7 +351,8 @@ class Optimizer:
                 f"{paths.listing(self._stages)}. Use `opt.init(params, keep=state)` to carry over what matches."
             )
 
-    def _named(self, name: str | None, labels: list[str], what: str) -> list[str]:
+    def _select_labels(self, name: str | None, labels: list[str], what: str) -> list[str]:
+        """The labels that a `stage=` argument selects: all of them for None."""
         chosen = [label for label in labels if name in (None, label, nodes.name_in(label))]
         if not chosen:
             others = f"It has {paths.listing(labels)}." if labels else "Add one with chain."
@@ -349,19 +365,19 @@ class Optimizer:
 
     @functools.cached_property
     def _has_optax(self) -> bool:
-        return any(isinstance(stage, Foreign) for stage in self._stages.values())
+        return any(isinstance(stage, OptaxStage) for stage in self._stages.values())
 
     @functools.cached_property
     def _jitted_update(self) -> InPlace:
-        def update(params: PyTree, state: State, grads: PyTree, /, **extra: Any) -> tuple[PyTree, State]:
-            bound = self._bind_state(params, state, "update")
-            return self._apply(bound, state, self._restrict(bound, state, grads), extra)
+        def update(params: PyTree, state: State, grads: PyTree, /, **extra: object) -> tuple[PyTree, State]:
+            planned = self._plan_for_state(params, state, "update")
+            return self._apply(planned, state, self._leaf_gradients(planned, state, grads), extra)
 
         return InPlace(update, models=2, results=2, check=self._check_pending)
 
-    def _in_place(self, operation: Callable[..., Any], donate: bool = False) -> InPlace:
+    def _in_place(self, operation: Callable[..., tuple[Arrays, State]], donate: bool = False) -> InPlace:
         def run(params: PyTree, state: State) -> tuple[PyTree, State]:
-            return self._bind_state(params, state, operation.__name__).run(operation, state)
+            return self._plan_for_state(params, state, operation.__name__).run(operation, state)
 
         return InPlace(run, models=2, results=2, donate=donate, check=self._check_pending)
 
@@ -376,7 +392,7 @@ class Optimizer:
     @functools.cached_property
     def _jitted_settled(self) -> Jitted:
         def settled(params: PyTree, state: State) -> PyTree:
-            return self._bind_state(params, state, "settled").read(step.settled, params, state)
+            return self._plan_for_state(params, state, "settled").read(step.settled, params, state)
 
         return Jitted(settled, models=2)
 
@@ -386,19 +402,19 @@ class Optimizer:
 
     @functools.cached_property
     def _reset_rows(self) -> ResetRows:
-        return ResetRows(self._bind_state)
+        return ResetRows(self._plan_for_state)
 
     @functools.cached_property
     def _jitted_averaged(self) -> Jitted:
-        def averaged(params: PyTree, state: State, labels: Any, debias: bool) -> PyTree:
+        def averaged(params: PyTree, state: State, labels: tuple[str, ...], debias: bool) -> PyTree:
             read = functools.partial(step.averaged, labels=labels, debias=debias)
-            return self._bind_state(params, state, "averaged").read(read, params, state)
+            return self._plan_for_state(params, state, "averaged").read(read, params, state)
 
         return Jitted(averaged, models=4)
 
     @functools.cached_property
-    def _jitted_info(self) -> Callable[..., Arrays]:
-        def info(step: jax.Array, log: Arrays, shared: dict[str, Arrays]) -> Arrays:
+    def _jitted_info(self) -> Callable[..., Metrics]:
+        def info(step: jax.Array, log: Metrics, shared: dict[str, Shared]) -> Metrics:
             found = {"step": step, "rows_updated": log["rows_updated"], "nonfinite": log["nonfinite"]}
             for label, stage in self._stages.items():
                 found |= {f"{label}/{key}": value for key, value in stage.info(shared[label], step).items()}
@@ -406,7 +422,7 @@ class Optimizer:
 
         return jax.jit(info)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError("An Optimizer is immutable. To change the rate, use `opt.set_lr(state, ...)`.")
 
     def __eq__(self, other: object) -> bool:
@@ -415,24 +431,24 @@ class Optimizer:
     def __hash__(self) -> int:
         return hash(tuple(self._stages))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Optimizer, (self._node,)
 
     def __repr__(self) -> str:
         return nodes.render(self._node)
 
 
-def _ready_to_train(result: tuple[PyTree, State]) -> tuple[PyTree, State]:
+def _on_huge_pages(result: tuple[PyTree, State]) -> tuple[PyTree, State]:
     prefer_huge_pages(result)
     return result
 
 
-def _warn_if_widened(plan: Plan, state: State, sparse: list[str]) -> None:
+def _warn_if_bfloat16_is_slow(plan: Plan, state: State, sparse: list[str]) -> None:
     if not compat.widens_bfloat16() or not (backend.is_turned_off() or mesh_of(state)):
         return
     for path in sparse:
         leaf = plan.leaves[path]
-        arrays = [leaf, *jax.tree.leaves([own.get(path) for own in state.slots.values()])]
+        arrays = [leaf, *jax.tree.leaves([by_path.get(path) for by_path in state.slots.values()])]
         if math.prod(leaf.shape) >= 2**22 and any(array.dtype == jnp.bfloat16 for array in arrays):
             warn(
                 f"On CPU, JAX 0.10 converts all of a bfloat16 array to write any row of it, so without the native "
@@ -441,6 +457,6 @@ def _warn_if_widened(plan: Plan, state: State, sparse: list[str]) -> None:
             )
 
 
-def _like(old: Any, value: Any) -> jax.Array:
+def _like(old: jax.Array, value: Scalar) -> jax.Array:
     """`value` with the type and the devices of the scalar `old`."""
     return jnp.asarray(old) * 0 + jnp.asarray(value, old.dtype)

@@ -17,7 +17,7 @@ def behind(state: State) -> list[str]:
     return [path for path, ledger in state.ledgers.items() if not _is_traced(ledger) and ledgers.is_behind(ledger)]
 
 
-def _is_traced(ledger: paths.Arrays) -> bool:
+def _is_traced(ledger: ledgers.Ledger) -> bool:
     return any(isinstance(array, jax.core.Tracer | jax.ShapeDtypeStruct) for array in jax.tree.leaves(ledger))
 
 
@@ -25,7 +25,7 @@ def warn_if_changed(plan: Plan, state: State) -> None:
     """Warn if steps are pending that `plan` would complete with other hyperparameters than they were taken with."""
     with jax.core.eval_context():
         tables = [path for path in behind(state) if path in plan.leaves and plan.leaves[path].has_ledger]
-        changed = [path for path in tables if ledgers.is_from_other_stages(plan.leaves[path], state.ledgers[path])]
+        changed = [path for path in tables if ledgers.has_other_hyperparameters(plan.leaves[path], state.ledgers[path])]
     if changed:
         warn(
             f"{paths.listing(changed)} has idle steps pending under `exact` that were taken with other "

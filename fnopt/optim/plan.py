@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Hashable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +14,12 @@ import numpy as np
 
 from fnopt.optim import nodes, selection
 from fnopt.optim.accumulator import Accumulator
-from fnopt.optim.foreign import Foreign
+from fnopt.optim.optax_stage import OptaxStage
 from fnopt.optim.scaling import LossScale
-from fnopt.optim.stage import Follower, Idle, Scope, Stage
+from fnopt.optim.stage import AverageSlot, Idle, Scope, Stage
 from fnopt.params import dicts, paths
 from fnopt.params.packed import is_packed
-from fnopt.params.paths import Arrays, PyTree
+from fnopt.params.paths import Arrays, PyTree, PyTreeDef
 from fnopt.sparse.derive import packed_paths
 
 _PHASES = ("grad", "rule", "param")
@@ -31,13 +31,16 @@ _OPTAX_IS_DENSE = (
 )
 
 
-class Use(NamedTuple):
-    """A stage as one leaf meets it."""
+class LeafStage(NamedTuple):
+    """One entry in the list of stages that a leaf meets."""
 
     label: str
+    """The stage's key in the state."""
     stage: Stage
     exact: bool
+    """Whether it acts on every row at every step. Otherwise it is lazy, and acts on the touched rows."""
     masked: bool = False
+    """Whether the stage's mask leaves this leaf out, so that `stage` is its `masked()` variant."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -47,74 +50,75 @@ class Leaf:
     path: str
     shape: tuple[int, ...]
     dtype: np.dtype
-    uses: tuple[Use, ...]
+    stages: tuple[LeafStage, ...]
     frozen_rows: np.ndarray | None
+    """A mask that is True for each frozen row."""
     quiet: frozenset[str] = frozenset()
-    """The exact stages that may step densely without a warning."""
+    """The labels inside `exact(..., warn=False)`, which may step densely without a warning."""
 
     @functools.cached_property
-    def rule(self) -> Use:
-        return next(use for use in self.uses if use.stage.phase == "rule")
+    def rule(self) -> LeafStage:
+        return next(entry for entry in self.stages if entry.stage.phase == "rule")
 
     @functools.cached_property
-    def kind(self) -> Hashable:
-        """Equal for the leaves of one plan that are stepped alike."""
-        unique = self.frozen_rows is not None or any(use.stage.sees_paths for use in self.uses)
+    def trace_key(self) -> Hashable:
+        """Equal for the leaves of one plan that are stepped alike, and so can share a trace."""
+        unique = self.frozen_rows is not None or any(entry.stage.sees_paths for entry in self.stages)
         return (
             self.shape,
             self.dtype,
-            tuple((use.label, use.masked) for use in self.uses),
+            tuple((entry.label, entry.masked) for entry in self.stages),
             self.path if unique else None,
         )
 
     @functools.cached_property
     def guards(self) -> tuple[str, ...]:
-        return tuple(use.label for use in self.uses if use.stage.phase == "guard")
+        return tuple(entry.label for entry in self.stages if entry.stage.phase == "guard")
 
     @functools.cached_property
-    def is_rehearsed(self) -> bool:
-        return any(isinstance(use.stage, nodes.Guard) and use.stage.rehearses for use in self.uses)
+    def needs_dry_run(self) -> bool:
+        return any(isinstance(entry.stage, nodes.Guard) and entry.stage.dry_runs for entry in self.stages)
 
     @functools.cached_property
-    def is_watched(self) -> bool:
-        """Whether each step must look for a gradient that is not finite."""
-        return not (self.uses[0] is self.rule and self.rule.stage.keeps_nonfinite)
+    def needs_finite_check(self) -> bool:
+        """Whether each step must look for a non-finite gradient, because the slots might not show it later."""
+        return not (self.stages[0] is self.rule and self.rule.stage.keeps_nonfinite)
 
     @functools.cached_property
     def is_linear(self) -> bool:
         """Whether a step only adds a multiple of the gradient, with no rounding."""
-        alone = len(self.uses) == 1 + len(self.guards)
+        alone = len(self.stages) == 1 + len(self.guards)
         return self.rule.stage.is_linear and alone and self.dtype == paths.wide_dtype(self.dtype)
 
     @functools.cached_property
-    def followers(self) -> dict[str, Follower]:
-        return {use.label: use.stage.follower for use in self.uses if use.stage.follower}
+    def average_slots(self) -> dict[str, AverageSlot]:
+        return {entry.label: entry.stage.average_slot for entry in self.stages if entry.stage.average_slot}
 
     @functools.cached_property
-    def couples_rows(self) -> Use | None:
+    def couples_rows(self) -> LeafStage | None:
         """The stage that needs the whole gradient, if there is one."""
-        return next((use for use in self.uses if use.stage.span(len(self.shape)) == "leaf"), None)
+        return next((entry for entry in self.stages if entry.stage.span(len(self.shape)) == "leaf"), None)
 
     @functools.cached_property
     def idles(self) -> dict[str, Idle | str]:
-        """What the exact stages do to a row that was not touched, for those that do anything."""
-        found = {use.label: use.stage.idle() for use in self.uses if use.exact}
+        """By label, what each exact stage does to an untouched row, if anything. Text is why it has no closed form."""
+        found = {entry.label: entry.stage.idle() for entry in self.stages if entry.exact}
         return {label: idle for label, idle in found.items() if isinstance(idle, str) or idle.changes_anything}
 
     @functools.cached_property
     def has_ledger(self) -> bool:
+        """Whether idle steps are put off and recorded in a ledger, and not applied to every row at once."""
         large = math.prod(self.shape) >= _LEDGER_MIN_SIZE and self.shape[0] >= _LEDGER_MIN_ROWS
-        closed = not self.couples_rows and not any(isinstance(idle, str) for idle in self.idles.values())
-        return bool(self.idles) and large and closed
+        has_closed_form = not self.couples_rows and not any(isinstance(idle, str) for idle in self.idles.values())
+        return bool(self.idles) and large and has_closed_form
 
     @functools.cached_property
-    def dense_because(self) -> tuple[str, str] | None:
+    def dense_cause(self) -> tuple[str, str] | None:
         """The stage that makes a step cost the whole table, and its reason, if the user is to be told."""
         if self.couples_rows:
             label, stage, *_ = self.couples_rows
-            return label, _OPTAX_IS_DENSE if isinstance(
-                stage, Foreign
-            ) else "it couples the rows, so every row is updated"
+            is_optax = isinstance(stage, OptaxStage)
+            return label, _OPTAX_IS_DENSE if is_optax else "it couples the rows, so every row is updated"
         reasons = (
             (label, idle) for label, idle in self.idles.items() if isinstance(idle, str) and label not in self.quiet
         )
@@ -126,46 +130,51 @@ class Plan:
     """An optimizer applied to one tree. `leaves` holds the trained arrays, sorted by path."""
 
     stages: dict[str, Stage]
+    """By label, in order."""
     leaves: dict[str, Leaf]
     frozen: frozenset[str]
     order: tuple[str, ...]
-    structure: Any
-    doubts: tuple[str, ...] = ()
+    """The path of every leaf, trained or not, in the order in which the tree flattens."""
+    structure: PyTreeDef
+    warnings: tuple[str, ...] = ()
     """Warnings of what is allowed but is probably a mistake."""
     outer: tuple[str, ...] = ()
-    """Under `accumulate`, the guards round it and then itself. They govern every leaf, but are in no row program."""
+    """Under `accumulate`, the labels of the guards outside it and then of itself. They are in no `Leaf.stages`."""
 
     @functools.cached_property
     def members(self) -> dict[str, list[str]]:
-        """The paths that each stage governs."""
+        """The paths of the leaves that each stage applies to, by its label."""
         found: dict[str, list[str]] = {label: [] for label in self.stages}
         found |= {label: list(self.leaves) for label in self.outer}
         for path, leaf in self.leaves.items():
-            for use in leaf.uses:
-                found[use.label].append(path)
+            for entry in leaf.stages:
+                found[entry.label].append(path)
         return found
 
     @functools.cached_property
-    def scaler(self) -> str | None:
+    def loss_scale_label(self) -> str | None:
         """The label of `loss_scale`, if there is one."""
         return next((label for label, stage in self.stages.items() if isinstance(stage, LossScale)), None)
 
     def scope(self, label: str, params: Arrays) -> Scope:
+        """The leaves among `params` that the stage `label` applies to."""
+
         def as_tree(arrays: Arrays) -> PyTree:
             return dicts.registered(paths.unflatten(self.structure, dict.fromkeys(self.order) | arrays))
 
-        own = self.members[label]
-        wide = {path: params[path].astype(paths.wide_dtype(params[path].dtype)) for path in own}
-        return Scope(wide, as_tree, frozenset(path for path in own if self.leaves[path].rule.label == label))
+        members = self.members[label]
+        upcast = {path: params[path].astype(paths.wide_dtype(params[path].dtype)) for path in members}
+        return Scope(upcast, as_tree, frozenset(path for path in members if self.leaves[path].rule.label == label))
 
 
 def make_plan(node: nodes.Node, params: PyTree) -> Plan:
+    """Assign the stages under `node` to the leaves of `params`. Only paths, shapes and dtypes matter."""
     everything, structure = paths.flatten(params)
     trainable = _trainable(everything)
     stages = nodes.labelled(node)
     outer = _outer(node, stages)
     builder = _Builder(params, trainable, iter(stages))
-    builder.place(node, [path for path, leaf in everything.items() if paths.is_array(leaf)], exact=None)
+    builder.assign(node, [path for path, leaf in everything.items() if paths.is_array(leaf)], exact=None)
     if unmatched := [path for path in builder.unmatched if path in trainable and path not in builder.frozen]:
         raise ValueError(
             f"No pattern of by_path matches {paths.listing(unmatched)}. Add a last entry such as "
@@ -174,18 +183,18 @@ def make_plan(node: nodes.Node, params: PyTree) -> Plan:
 
     leaves, packed = {}, packed_paths(params)
     for path in sorted(trainable.keys() - builder.frozen):
-        uses = _with_rule([use for use in builder.uses[path] if use.label not in outer])
-        _check_order(path, uses)
-        for use in uses:
-            use.stage.verify(path, trainable[path], path in packed)
+        entries = _with_rule([entry for entry in builder.stages[path] if entry.label not in outer])
+        _check_order(path, entries)
+        for entry in entries:
+            entry.stage.verify(path, trainable[path], path in packed)
         array, frozen_rows = trainable[path], builder.frozen_rows.get(path)
-        leaves[path] = Leaf(path, array.shape, array.dtype, uses, frozen_rows, frozenset(builder.quiet))
-    doubts = (*builder.doubts, *_uphill(leaves))
-    plan = Plan(stages, leaves, frozenset(builder.frozen), tuple(everything), structure, doubts, outer)
-    if plan.scaler and (left_out := sorted(leaves.keys() - set(plan.members[plan.scaler]))):
+        leaves[path] = Leaf(path, array.shape, array.dtype, entries, frozen_rows, frozenset(builder.quiet))
+    warnings = (*builder.warnings, *_sign_warnings(leaves))
+    plan = Plan(stages, leaves, frozenset(builder.frozen), tuple(everything), structure, warnings, outer)
+    if plan.loss_scale_label and (left_out := sorted(leaves.keys() - set(plan.members[plan.loss_scale_label]))):
         raise ValueError(
-            f"{paths.listing(left_out)} is outside {plan.scaler!r}, but one loss gives every gradient, and any of "
-            "them may overflow. Wrap the whole optimizer in loss_scale."
+            f"{paths.listing(left_out)} is outside {plan.loss_scale_label!r}, but one loss gives every gradient, "
+            "and any of them may overflow. Wrap the whole optimizer in loss_scale."
         )
     return plan
 
@@ -212,6 +221,7 @@ def _outer(node: nodes.Node, stages: dict[str, Stage]) -> tuple[str, ...]:
 
 
 def _trainable(leaves: Arrays) -> dict[str, jax.ShapeDtypeStruct]:
+    """The shapes and dtypes of the floating-point leaves."""
     found = {}
     for path, leaf in leaves.items():
         if paths.is_sparse(leaf):
@@ -231,65 +241,66 @@ def _trainable(leaves: Arrays) -> dict[str, jax.ShapeDtypeStruct]:
 class _Builder:
     """Walks the tree in the order of `nodes.labelled`, handing each stage the paths in its scope."""
 
-    def __init__(self, params: PyTree, trainable: Arrays, labels: Iterator[str]) -> None:
+    def __init__(self, params: PyTree, trainable: dict[str, jax.ShapeDtypeStruct], labels: Iterator[str]) -> None:
         self.params, self.trainable, self.labels = params, trainable, labels
-        self.uses: dict[str, list[Use]] = {path: [] for path in trainable}
+        self.stages: dict[str, list[LeafStage]] = {path: [] for path in trainable}
         self.frozen: set[str] = set()
         self.frozen_rows: dict[str, np.ndarray] = {}
         self.unmatched: list[str] = []
         self.quiet: set[str] = set()
-        self.doubts: list[str] = []
-        self.packs = {path: node for path, node in paths.flatten(params, is_packed)[0].items() if is_packed(node)}
+        self.warnings: list[str] = []
+        self.packed = {path: node for path, node in paths.flatten(params, is_packed)[0].items() if is_packed(node)}
 
-    def place(self, node: nodes.Node, scope: list[str], exact: nodes.Exact | None) -> None:
+    def assign(self, node: nodes.Node, scope: list[str], exact: nodes.Exact | None) -> None:
         match node:
             case Stage():
-                use = Use(next(self.labels), node, bool(exact or node.follower))
+                entry = LeafStage(next(self.labels), node, bool(exact or node.average_slot))
                 if exact and not exact.warn:
-                    self.quiet.add(use.label)
-                trained = [path for path in scope if path in self.uses]
-                left_out = self.masked_out(use, trained)
+                    self.quiet.add(entry.label)
+                trained = [path for path in scope if path in self.stages]
+                left_out = self.masked_out(entry, trained)
+                masked = entry._replace(stage=node.masked(), masked=True) if left_out else entry
                 for path in trained:
-                    self.uses[path].append(use._replace(stage=node.masked(), masked=True) if path in left_out else use)
-                self.doubts += [f"{use.label!r} {node.doubt}"] if trained and node.doubt else []
+                    self.stages[path].append(masked if path in left_out else entry)
+                self.warnings += [f"{entry.label!r} {node.warning}"] if trained and node.warning else []
             case nodes.Chain(parts):
                 for part in parts:
-                    self.place(part, scope, exact)
+                    self.assign(part, scope, exact)
             case nodes.ByPath(routes):
                 left = set(scope)
                 for pattern, inner in routes:
                     taken = [path for path in self.match(pattern, scope) if path in left]
                     if not taken and pattern != ("*",):
-                        self.doubts.append(
+                        self.warnings.append(
                             f"The pattern {selection.describe(pattern)} of by_path gets no leaf, because the first "
                             "match wins and earlier patterns took all of them. Put the narrower pattern first."
                         )
                     left.difference_update(taken)
-                    self.place(inner, taken, exact)
+                    self.assign(inner, taken, exact)
                 self.unmatched += sorted(left)
             case nodes.Freeze(inner, pattern, rows):
                 for path in self.match(pattern, scope):
                     self.freeze(path, rows and rows.value)
-                self.place(inner, scope, exact)
+                self.assign(inner, scope, exact)
             case nodes.Exact(inner):
-                self.place(inner, scope, exact=node)
+                self.assign(inner, scope, exact=node)
             case nodes.Guarded(guard, inner):
                 if isinstance(guard, Accumulator):
                     self.match(tuple(guard.patterns), scope)  # One that matches nothing raises.
-                self.place(guard, scope, exact)
-                self.place(inner, scope, exact)
+                self.assign(guard, scope, exact)
+                self.assign(inner, scope, exact)
 
-    def masked_out(self, use: Use, scope: list[str]) -> set[str]:
-        if use.stage.mask is None:
+    def masked_out(self, entry: LeafStage, scope: list[str]) -> set[str]:
+        if entry.stage.mask is None:
             return set()
         scope = [path for path in scope if path not in self.frozen]
-        return selection.masked_out(use.stage.mask, self.params, scope, packed_paths(self.params), use.label)
+        return selection.masked_out(entry.stage.mask, self.params, scope, packed_paths(self.params), entry.label)
 
     def match(self, pattern: selection.Selector, scope: list[str]) -> list[str]:
         if callable(pattern):
             leaves = {path: self.trainable[path] for path in scope if path in self.trainable}
-            return selection.satisfying(pattern, leaves, self.packs)
-        for prefix, packed in self.packs.items():
+            return selection.satisfying(pattern, leaves, self.packed)
+        for prefix, packed in self.packed.items():
             buffers = [path for name in packed.buffers if (path := paths.join(prefix, name)) in scope]
             for glob in pattern:
                 inside = fnmatch.filter((paths.join(prefix, path) for path in packed), glob)
@@ -317,33 +328,34 @@ class _Builder:
             self.frozen_rows[path] = rows | self.frozen_rows.get(path, False)
 
 
-def _with_rule(uses: list[Use]) -> tuple[Use, ...]:
+def _with_rule(entries: list[LeafStage]) -> tuple[LeafStage, ...]:
     """Make a leaf's last Optax transformation its rule, unless a rule follows."""
-    foreign = [i for i, use in enumerate(uses) if isinstance(use.stage, Foreign)]
-    if foreign and not any(use.stage.phase == "rule" for use in uses[foreign[-1] :]):
-        last: Any = uses[foreign[-1]]
-        uses = [use._replace(stage=last.stage.as_rule) if use is last else use for use in uses]
-    return tuple(uses)
+    from_optax = [i for i, entry in enumerate(entries) if isinstance(entry.stage, OptaxStage)]
+    if from_optax and not any(entry.stage.phase == "rule" for entry in entries[from_optax[-1] :]):
+        last = entries[from_optax[-1]]
+        assert isinstance(last.stage, OptaxStage)
+        entries = [entry._replace(stage=last.stage.as_rule) if entry is last else entry for entry in entries]
+    return tuple(entries)
 
 
-def _check_order(path: str, uses: tuple[Use, ...]) -> None:
-    uses = tuple(use for use in uses if use.stage.phase != "guard")
-    rules = [use.label for use in uses if use.stage.phase == "rule"]
+def _check_order(path: str, entries: tuple[LeafStage, ...]) -> None:
+    entries = tuple(entry for entry in entries if entry.stage.phase != "guard")
+    rules = [entry.label for entry in entries if entry.stage.phase == "rule"]
     if not rules:
-        met = paths.listing(use.label for use in uses) or "no stage"
+        met = paths.listing(entry.label for entry in entries) or "no stage"
         raise ValueError(f"{path!r} has no rule: it meets only {met}. Add one, such as fnopt.adam, or freeze it.")
     if len(rules) > 1:
         raise ValueError(
             f"{path!r} meets more than one rule: {paths.listing(rules)}. Give each rule its own leaves with "
             "by_path. An Optax transformation counts as a rule unless a rule follows it."
         )
-    for before, after in itertools.pairwise(uses):
+    for before, after in itertools.pairwise(entries):
         if _PHASES.index(before.stage.phase) > _PHASES.index(after.stage.phase):
             raise ValueError(
                 f"{path!r} meets {after.label!r} after {before.label!r}. The order is gradient stages (clipping), "
                 "then the rule, then parameter stages (decay, constraints, averages)."
             )
-    for before, after in itertools.combinations(uses, 2):
+    for before, after in itertools.combinations(entries, 2):
         if _is_rowwise(before.stage) and _needs_all_rows(after.stage):
             raise ValueError(
                 f"{path!r} meets {after.label!r} after the row-wise {before.label!r}, whose output exists only a "
@@ -351,20 +363,20 @@ def _check_order(path: str, uses: tuple[Use, ...]) -> None:
             )
 
 
-def _uphill(leaves: dict[str, Leaf]) -> list[str]:
-    """Nothing marks an Optax transformation as a rule, so one rule too few or too many shows only in its sign."""
+def _sign_warnings(leaves: dict[str, Leaf]) -> list[str]:
+    """Optax does not say whether a transformation is a whole rule, so a missing or extra one shows only in the sign."""
     first: dict[str, str] = {}
     for path, leaf in leaves.items():
-        foreign = [(use.label, use.stage) for use in leaf.uses if isinstance(use.stage, Foreign)]
-        if len(foreign) == 1 and (fault := foreign[0][1].misdirection()):
-            first.setdefault(f"the Optax transformation {foreign[0][0]!r} {fault}", path)
+        from_optax = [(entry.label, entry.stage) for entry in leaf.stages if isinstance(entry.stage, OptaxStage)]
+        if len(from_optax) == 1 and (fault := from_optax[0][1].sign_error()):
+            first.setdefault(f"the Optax transformation {from_optax[0][0]!r} {fault}", path)
     return [f"{path!r} would move up its gradient: {fault}." for fault, path in first.items()]
 
 
 def _is_rowwise(stage: Stage) -> bool:
-    return isinstance(stage, Foreign) and stage.rowwise
+    return isinstance(stage, OptaxStage) and stage.rowwise
 
 
 def _needs_all_rows(stage: Stage) -> bool:
     """Whether the stage does its work in `prepare`, before any block of rows is stepped."""
-    return not stage.rowwise if isinstance(stage, Foreign) else stage.reduces
+    return not stage.rowwise if isinstance(stage, OptaxStage) else stage.reduces

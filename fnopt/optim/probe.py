@@ -1,8 +1,8 @@
-"""Checking by experiment that a user's function does not couple what it claims to keep apart."""
+"""Running a user's formula or Optax transformation on a few sample rows, to check what it declares."""
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
 import jax
 import jax.core
@@ -10,14 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from fnopt.optim.stage import Span
-from fnopt.params.paths import flatten, is_trainable
+from fnopt.params.paths import PyTree, flatten, is_trainable
+
+if TYPE_CHECKING:
+    import optax
+
+T = TypeVar("T")
 
 _ROWS = 5
-# The sizes of the gradient in a run long enough to get past a warm-up or an accumulation.
+# What scales the gradient at each step of a run long enough to get past a warm-up or an accumulation.
 _FACTORS = np.array([0.5, 1.5, 1, 0.25, 1.75, 0.75, 1.25, 1], np.float32)
 
 
-def evaluate(function: Callable[..., Any], *args: np.ndarray) -> Any:
+def _evaluate(function: Callable[..., PyTree], *args: np.ndarray) -> PyTree | None:
     """The function's results on the host, even under a trace; None if it closes over a traced value."""
     with jax.core.eval_context(), jax.debug_nans(False), jax.debug_infs(False):
         closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
@@ -27,30 +32,32 @@ def evaluate(function: Callable[..., Any], *args: np.ndarray) -> Any:
         return jax.tree.structure(shapes).unflatten(map(np.asarray, results))
 
 
-def samples(shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+def _samples(shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
     """A positive parameter and a gradient."""
     rng = np.random.default_rng(0)
     return rng.uniform(0.5, 1.5, shape).astype(np.float32), rng.normal(size=shape).astype(np.float32)
 
 
-def agree(a: np.ndarray, b: np.ndarray) -> bool:
+def _agree(a: np.ndarray, b: np.ndarray) -> bool:
     """Whether two results differ by no more than two compilations of one formula might."""
     scale = np.abs(a[np.isfinite(a)]).max(initial=0)
     return a.shape == b.shape and np.allclose(a, b, rtol=0, atol=1e-5 * scale, equal_nan=True)
 
 
-def respects_span(init: Callable[[Any], Any], step: Callable[..., Any], span: Span, row_shape: tuple[int, ...]) -> bool:
-    """Whether `step(param, grad, init(param))` treats each entry, or each row, on its own.
+def respects_span(
+    init: Callable[[jax.Array], PyTree], step: Callable[..., PyTree], span: Span, row_shape: tuple[int, ...]
+) -> bool:
+    """Whether `step(param, grad, init(param))` treats each entry, or each row, independently.
 
     Making one of them huge or NaN must change nothing elsewhere, and some rows alone must get the results
     that they get among the others.
     """
-    param, grad = samples((_ROWS, *row_shape))
+    param, grad = _samples((_ROWS, *row_shape))
     changed = np.zeros(param.shape, bool)
     changed[(0,) * (param.ndim if span == "element" else 1)] = True
     shifts = np.stack([np.where(changed, np.float32(by), np.float32(0)) for by in (0, 1e4, np.nan)])
 
-    def trials(param: Any, grad: Any, shifts: Any) -> tuple[list[Any], list[Any]]:
+    def trials(param: jax.Array, grad: jax.Array, shifts: jax.Array) -> tuple[list[jax.Array], list[jax.Array]]:
         slots = init(param)
         whole = jax.lax.map(lambda shift: step(param + shift / 100, grad - shift, slots), shifts)
         part = step(*jax.tree.map(lambda x: x[2:] if np.shape(x)[:1] == (_ROWS,) else x, (param, grad, slots)))
@@ -58,20 +65,20 @@ def respects_span(init: Callable[[Any], Any], step: Callable[..., Any], span: Sp
         by_row = [(a, b) for a, b in pairs if a.shape[1:2] == (_ROWS,) and is_trainable(a)]
         return [a.astype(float) for a, _ in by_row], [b.astype(float) for _, b in by_row]
 
-    for (plain, *disturbed), part in zip(*evaluate(trials, param, grad, shifts) or ()):
+    for (plain, *disturbed), part in zip(*_evaluate(trials, param, grad, shifts) or ()):
         rest = ~changed if plain.shape == changed.shape else slice(1, None)
-        if not agree(plain[2:], part) or not all(agree(plain[rest], other[rest]) for other in disturbed):
+        if not _agree(plain[2:], part) or not all(_agree(plain[rest], other[rest]) for other in disturbed):
             return False
     return True
 
 
-class Trials:
+class OptaxProbe:
     """What small experiments show about an Optax transformation. Each is run once, when first needed.
 
     One that needs the real tree or unusual arguments cannot be tried, and the answer is then None.
     """
 
-    def __init__(self, transformation: Any) -> None:
+    def __init__(self, transformation: "optax.GradientTransformationExtraArgs") -> None:
         self._transformation = transformation
 
     @functools.cached_property
@@ -80,45 +87,47 @@ class Trials:
 
     @functools.cached_property
     def ignores_shapes(self) -> bool | None:
-        def both(param: Any, grad: Any) -> Any:
-            apart = self._updates(*({"a": x[:6].reshape(2, 3), "b": x[6:]} for x in (param, grad)))
-            return self._updates({"a": param}, {"a": grad})["a"], apart["a"].ravel(), apart["b"]
+        """Whether one flat array gets the same updates as its entries split into a matrix and a vector."""
+
+        def both(param: jax.Array, grad: jax.Array) -> tuple[jax.Array, ...]:
+            split = self._updates(*({"a": x[:6].reshape(2, 3), "b": x[6:]} for x in (param, grad)))
+            return self._updates({"a": param}, {"a": grad})["a"], split["a"].ravel(), split["b"]
 
         def compare() -> bool:
-            results = evaluate(both, *samples((8,)))
-            return results is None or agree(results[0], np.concatenate(results[1:]))
+            results = _evaluate(both, *_samples((8,)))
+            return results is None or _agree(results[0], np.concatenate(results[1:]))
 
         return _attempt(compare)
 
     @functools.cached_property
     def accumulates(self) -> bool | None:
         """Whether `optax.MultiSteps` is a part of it."""
-        state = _attempt(lambda: jax.eval_shape(self._transformation.init, samples((2, 3))[0]))
-        return state and any("mini_step" in path.split("/") for path in flatten(state)[0])
+        state = _attempt(lambda: jax.eval_shape(self._transformation.init, _samples((2, 3))[0]))
+        return None if state is None else any("mini_step" in path.split("/") for path in flatten(state)[0])
 
     @functools.cached_property
     def gains(self) -> np.ndarray | None:
         """The nonzero outputs of some steps over their gradients: negative for a step downhill."""
 
-        def ratios(param: Any, grad: Any) -> Any:
+        def ratios(param: jax.Array, grad: jax.Array) -> jax.Array:
             updates, _ = self._history(param, grad, self._transformation.init(param))
             return updates / (_FACTORS[:, None, None] * grad[None])
 
-        found = _attempt(lambda: evaluate(ratios, *samples((2, 3))))
+        found = _attempt(lambda: _evaluate(ratios, *_samples((2, 3))))
         return found[found != 0] if found is not None and found.any() else None
 
-    def _updates(self, params: Any, grads: Any) -> Any:
+    def _updates(self, params: PyTree, grads: PyTree) -> PyTree:
         return self._run(params, grads, self._transformation.init(params))[0]
 
-    def _run(self, params: Any, grads: Any, state: Any) -> tuple[Any, Any]:
+    def _run(self, params: PyTree, grads: PyTree, state: PyTree) -> tuple[PyTree, PyTree]:
         """The mean update and the last state."""
         updates, state = self._history(params, grads, state)
         return jax.tree.map(lambda update: update.mean(0), updates), state
 
-    def _history(self, params: Any, grads: Any, state: Any) -> tuple[Any, Any]:
+    def _history(self, params: PyTree, grads: PyTree, state: PyTree) -> tuple[PyTree, PyTree]:
         """Every update of a short run, and its last state."""
 
-        def one(carry: Any, factor: jax.Array) -> tuple[Any, Any]:
+        def one(carry: PyTree, factor: jax.Array) -> tuple[PyTree, PyTree]:
             scaled = jax.tree.map(lambda grad: grad * factor, grads)
             updates, state = self._transformation.update(scaled, carry[1], carry[0], value=factor)
             new = jax.tree.map(jnp.add, carry[0], updates), state
@@ -128,7 +137,7 @@ class Trials:
         return updates, state
 
 
-def _attempt(experiment: Callable[[], Any]) -> Any:
+def _attempt(experiment: Callable[[], T]) -> T | None:
     try:
         return experiment()
     except Exception:  # The user's code may fail in any way on a tree that it was not written for.

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 from urllib.parse import unquote
 
@@ -14,6 +14,7 @@ from fnopt import compat
 from fnopt.engine import backend
 from fnopt.optim.step import LEAF_SCOPE
 from fnopt.params import paths
+from fnopt.params.paths import PyTree
 from fnopt.sparse.causes import location
 
 _SMALLEST_TABLE = 2**16  # Entries.
@@ -54,12 +55,14 @@ class Report:
         groups: dict[Backend, list[str]] = {}
         for path, found in self.backends.items():
             groups.setdefault(found, []).append(path)
-        lines = [f"{name}{reason and f' ({reason})'}: {paths.listing(own)}" for (name, reason), own in groups.items()]
+        lines = [
+            f"{name}{reason and f' ({reason})'}: {paths.listing(group)}" for (name, reason), group in groups.items()
+        ]
         lines += [f"All of {path!r} {cause}." for path, cause in self.table_sized] or ["Nothing is table-sized."]
         return "\n".join([*lines, f"Temporaries take {self.temporary_bytes / 1e6:,.1f} MB."])
 
 
-def report(step: Any, /, *args: Any, **kwargs: Any) -> Report:
+def report(step: Any, /, *args: PyTree, **kwargs: PyTree) -> Report:
     """Compile a jitted step, and say which backend each table gets and what is as large as a table.
 
     That finds a table that went through `jax.grad` or `to_optax`, or that is copied because the step does not donate
@@ -90,7 +93,7 @@ def report(step: Any, /, *args: Any, **kwargs: Any) -> Report:
 
 
 class _Equation(NamedTuple):
-    """One that calls no other, with the names of the scopes round it, and the calls that led to it."""
+    """An equation without an inner jaxpr, with the named scopes around it and the calls that lead to it."""
 
     eqn: core.JaxprEqn
     scopes: tuple[str, ...]
@@ -107,26 +110,27 @@ def _walk(program: Any, scopes: tuple[str, ...] = (), calls: tuple[core.JaxprEqn
             yield _Equation(eqn, inside, calls)
 
 
-def _named(scopes: tuple[str, ...], prefix: str) -> str | None:
+def _scope_text(scopes: tuple[str, ...], prefix: str) -> str | None:
+    """What follows `prefix` in the outermost scope that starts with it."""
     return next((unquote(name.removeprefix(prefix)) for name in scopes if name.startswith(prefix)), None)
 
 
 def _backends(equations: list[_Equation], platform: str, devices: int) -> dict[str, Backend]:
     found: dict[str, Backend] = {}
     for eqn, scopes, _ in equations:
-        path, reason = _named(scopes, LEAF_SCOPE), _named(scopes, backend.XLA_SCOPE)
+        path, reason = _scope_text(scopes, LEAF_SCOPE), _scope_text(scopes, backend.XLA_SCOPE)
         if path is not None and path not in found and (reason or eqn.primitive is backend.rows_p):
             reason = reason or backend.obstacle(eqn, platform, devices)
             found[path] = Backend("xla", reason) if reason else Backend("native")
     return dict(sorted(found.items()))
 
 
-def _shapes(variables: Any) -> Iterator[tuple[int, ...]]:
+def _shapes(variables: Iterable[Any]) -> Iterator[tuple[int, ...]]:
     return (getattr(var.aval, "shape", ()) for var in variables)
 
 
 def _costs(traced: jax.stages.Traced, equations: list[_Equation]) -> Iterator[Cost]:
-    """Tables are told apart by their size, which a reshape or a cast keeps."""
+    """All that costs a whole table. A table is recognized by its size, which a reshape or a cast keeps."""
     (first, *others), named = traced.args_info
     arguments = paths.flatten(first)[0] | paths.flatten({"args": [None, *others], "kwargs": named})[0]
     read = {math.prod(shape) for eqn, *_ in equations if eqn.primitive in _LOOKUPS for shape in _shapes(eqn.invars)}
@@ -136,21 +140,16 @@ def _costs(traced: jax.stages.Traced, equations: list[_Equation]) -> Iterator[Co
         if (size := math.prod(argument.shape)) >= _SMALLEST_TABLE and size in read and argument.shape in returned:
             tables.setdefault(size, []).append(path)
 
-    for size, own in tables.items():
-        if kept := [path for path in own if not arguments[path].donated]:
+    for size, same_size in tables.items():
+        if kept := [path for path in same_size if not arguments[path].donated]:
             yield Cost(kept[0], "is copied, because the step does not donate it")
         causes: dict[tuple[str, str], str] = {}
         for eqn, scopes, calls in equations:
             is_free = eqn.primitive in _ROW_WRITES or eqn.primitive.name in _FREE
             if not is_free and size in map(math.prod, _shapes(eqn.outvars)):
-                stepped = _named(scopes, LEAF_SCOPE)
-                verb = (
-                    "is stepped"
-                    if stepped is not None
-                    else "gets a gradient"
-                    if "transpose" in scopes
-                    else "is computed"
-                )
-                if (key := (own[0] if stepped is None else stepped, verb)) not in causes:
+                stepped = _scope_text(scopes, LEAF_SCOPE)
+                verb = "gets a gradient" if "transpose" in scopes else "is computed"
+                verb = verb if stepped is None else "is stepped"
+                if (key := (same_size[0] if stepped is None else stepped, verb)) not in causes:
                     causes[key] = next(filter(None, map(location, (eqn, *calls))), "")
         yield from (Cost(path, verb + where) for (path, verb), where in causes.items())

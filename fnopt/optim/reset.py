@@ -5,12 +5,13 @@ import functools
 import math
 import types
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fnopt.engine import backend
 from fnopt.engine.indexing import along_rows, at
@@ -18,15 +19,19 @@ from fnopt.engine.mesh import ShardAxes, automatic, mesh_of, replicate, shard_ax
 from fnopt.engine.program import RowGradient, RowProgram, Terms
 from fnopt.optim import ledger as ledgers
 from fnopt.optim.accumulator import Accumulator
-from fnopt.optim.plan import Plan, Use
+from fnopt.optim.plan import LeafStage, Plan
 from fnopt.optim.sharding import InPlace
-from fnopt.optim.state import Block, State, path_code, put, take
+from fnopt.optim.stage import Shared, Slots
+from fnopt.optim.state import Block, State, merge_leaves, path_code, split_leaf
 from fnopt.params import objects, paths
-from fnopt.params.paths import Arrays, Pattern, PyTree
+from fnopt.params.paths import AnyArray, Arrays, Pattern, PyTree
 from fnopt.sparse.rows import as_ids
 
 if TYPE_CHECKING:
-    from fnopt.optim.optimizer import Bound
+    from fnopt.optim.optimizer import PlannedParams
+
+NewValues = ArrayLike | Callable[..., jax.Array]
+"""A number, one row, a row for each id, or an initializer `(key, shape, dtype) -> array`."""
 
 _CHUNK = 256
 _Source = Callable[[jax.Array, jax.Array], jax.Array]
@@ -36,13 +41,13 @@ _Source = Callable[[jax.Array, jax.Array], jax.Array]
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _Initializer:
-    """Compared by code and captured values, so that `normal(0.1)` written inside a loop compiles once."""
+    """An initializer, compared by code and captured values so that `normal(0.1)` inside a loop compiles once."""
 
     function: Callable[..., jax.Array] = dataclasses.field(compare=False)
     identity: Hashable
 
     @classmethod
-    def of(cls, f: Callable[..., Any]) -> "_Initializer":
+    def of(cls, f: Callable[..., PyTree]) -> "_Initializer":
         if not isinstance(f, types.FunctionType):
             return cls(f, objects.key_of(f))
         captured = [cell.cell_contents for cell in f.__closure__ or ()]
@@ -52,19 +57,19 @@ class _Initializer:
 class ResetRows:
     """`Optimizer.reset_rows`: the checks that need values, and then one jitted function that donates."""
 
-    def __init__(self, bind: Callable[[PyTree, State, str], "Bound"]) -> None:
-        def reset_rows(params: PyTree, state: State, pattern: Pattern, *arguments: Any) -> tuple[PyTree, State]:
-            bound = bind(params, state, "reset_rows")
-            arrays = bound.arrays | (tables := _tables(bound.leaves, pattern))
+    def __init__(self, plan_for_state: Callable[[PyTree, State, str], "PlannedParams"]) -> None:
+        def reset_rows(params: PyTree, state: State, pattern: Pattern, *arguments: PyTree) -> tuple[PyTree, State]:
+            planned = plan_for_state(params, state, "reset_rows")
+            arrays = planned.arrays | (tables := _tables(planned.leaves, pattern))
             for path, table in tables.items():
-                run = automatic(functools.partial(_reset, bound.plan, path, shard_axes(table)), (arrays, state))
+                run = automatic(functools.partial(_reset, planned.plan, path, shard_axes(table)), (arrays, state))
                 arrays, state = run(arrays, state, *arguments)
-            return bound.tree(arrays), state
+            return planned.tree(arrays), state
 
         self._jitted = InPlace(reset_rows, models=3, results=2, donate=True)
 
     def __call__(
-        self, params: PyTree, state: State, pattern: Pattern, ids: Any, values: Any, key: jax.Array | None
+        self, params: PyTree, state: State, pattern: Pattern, ids: ArrayLike, values: NewValues, key: jax.Array | None
     ) -> tuple[PyTree, State]:
         if callable(values) == (key is None):
             raise TypeError(
@@ -74,8 +79,8 @@ class ResetRows:
         rows = as_ids(ids, "reset_rows")
         if not isinstance(ids, jax.core.Tracer) and rows.size and getattr(ids, "is_fully_addressable", True):
             _check_range(_tables(paths.flatten(params)[0], pattern), int(np.asarray(ids).max()))
-        values = _Initializer.of(values) if callable(values) else _as_array(values)
-        return self._jitted(params, state, paths.globs(pattern), rows, values, key)
+        source = _Initializer.of(values) if callable(values) else _as_array(values)
+        return self._jitted(params, state, paths.globs(pattern), rows, source, key)
 
 
 def _tables(leaves: Arrays, pattern: Pattern) -> Arrays:
@@ -97,7 +102,7 @@ def _check_range(tables: Arrays, highest: int) -> None:
             )
 
 
-def _as_array(values: Any) -> Any:
+def _as_array(values: object) -> AnyArray:
     """Numbers all get one type, so that `0` and `0.5` share a compilation."""
     array = values if isinstance(values, jax.Array) else np.asarray(values)
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.integer, jnp.floating)):
@@ -105,7 +110,9 @@ def _as_array(values: Any) -> Any:
     return array if paths.is_trainable(array) else array.astype(float)
 
 
-def _source(path: str, table: jax.Array, shape: tuple[int, ...], values: Any, key: jax.Array) -> _Source:
+def _source(
+    path: str, table: jax.Array, shape: tuple[int, ...], values: AnyArray | _Initializer, key: jax.Array
+) -> _Source:
     row, dtype = table.shape[1:], paths.wide_dtype(table.dtype)
     if isinstance(values, _Initializer):
         key = jax.random.fold_in(key, path_code(path))
@@ -129,18 +136,26 @@ def _last_of_each(ids: jax.Array) -> jax.Array:
 
 
 def _reset(
-    plan: Plan, path: str, axes: ShardAxes, params: Arrays, state: State, ids: jax.Array, values: Any, key: jax.Array
+    plan: Plan,
+    path: str,
+    axes: ShardAxes,
+    params: Arrays,
+    state: State,
+    ids: jax.Array,
+    values: AnyArray | _Initializer,
+    key: jax.Array,
 ) -> tuple[Arrays, State]:
+    """Reset some rows of the table at `path`."""
     table = jnp.asarray(params[path])
     source = _source(path, table, ids.shape, values, key)
     if not ids.size:
         return params, state
     ids = replicate(ids, mesh_of(table)).reshape(-1)
     leaf = plan.leaves.get(path)  # A frozen table has none.
-    stored, own = take(leaf, params, state) if leaf else (Block(table, {}, None), None)
-    uses = leaf.uses if leaf else ()
-    coupled = [use for use in uses if use.stage.span(table.ndim) == "leaf"]
-    scopes = {use.label: plan.scope(use.label, params) for use in uses if use not in coupled}
+    stored, leaf_state = split_leaf(leaf, params, state) if leaf else (Block(table, {}, None), None)
+    entries = leaf.stages if leaf else ()
+    coupled = [entry for entry in entries if entry.stage.span(table.ndim) == "leaf"]
+    scopes = {entry.label: plan.scope(entry.label, params) for entry in entries if entry not in coupled}
     arrays, structure = jax.tree.flatten(stored._replace(slots={label: stored.slots[label] for label in scopes}))
 
     def program(*blocks: jax.Array) -> list[jax.Array]:
@@ -148,17 +163,17 @@ def _reset(
         for label, scope in scopes.items():
             fresh = plan.stages[label].init(path, scope._replace(params={path: rows.astype(blocks[-2].dtype)}))
             slots[label] = {name: fresh[name] for name in old.slots[label]}
-        if own is None or own.ledger is None:
+        if leaf_state is None or leaf_state.ledger is None:
             return jax.tree.leaves(Block(rows, slots, None))
-        stamp = jnp.where(old.stamp == ledgers.RESTING, old.stamp, own.ledger["clock"])
+        stamp = jnp.where(old.stamp == ledgers.FROZEN, old.stamp, leaf_state.ledger["clock"])
         return jax.tree.leaves(Block(rows, slots, stamp))
 
     new = structure.unflatten(_in_chunks(program, arrays, axes, ids, source))
-    if own is None:
+    if leaf_state is None:
         return params | {path: new.param}, state
-    params, state = put(params, state, {path: (new._replace(slots=stored.slots | new.slots), own)})
-    for use in coupled:
-        state = _reset_coupled(plan, use, path, params, state, at(jnp.zeros(len(table), bool), ids, "set", True))
+    params, state = merge_leaves(params, state, {path: (new._replace(slots=stored.slots | new.slots), leaf_state)})
+    for entry in coupled:
+        state = _reset_coupled(plan, entry, path, params, state, at(jnp.zeros(len(table), bool), ids, "set", True))
     for label, stage in plan.stages.items():
         if isinstance(stage, Accumulator):  # The gradients collected so far belong to the rows' old contents.
             kept = state.slots[label] | {path: stage.forget(state.slots[label][path], ids)}
@@ -172,10 +187,12 @@ def _in_chunks(
     """Run the program on a few ids at a time, and stop where only padding is left, which is most of `fresh`."""
     size, dtype = min(len(ids), _CHUNK), paths.wide_dtype(arrays[0].dtype)
 
-    def write(chunk: Any, arrays: list[jax.Array]) -> list[jax.Array]:
+    def write(chunk: int | jax.Array, arrays: list[jax.Array]) -> list[jax.Array]:
         places = jnp.minimum(chunk * size + jnp.arange(size, dtype=jnp.int32), len(ids) - 1)
-        own = take_rows(ids, places)
-        terms = Terms(_last_of_each(own)[:, None], replicate(source(own, places).astype(dtype), mesh_of(arrays)))
+        chunk_ids = take_rows(ids, places)
+        terms = Terms(
+            _last_of_each(chunk_ids)[:, None], replicate(source(chunk_ids, places).astype(dtype), mesh_of(arrays))
+        )
         return list(
             backend.update_rows(program, arrays, RowGradient((terms,), None, len(arrays[0]), axes), None, False)
         )
@@ -184,12 +201,12 @@ def _in_chunks(
     return write(0, arrays) if size == len(ids) else jax.lax.fori_loop(0, last // size + 1, write, arrays)
 
 
-def _reset_coupled(plan: Plan, use: Use, path: str, params: Arrays, state: State, chosen: jax.Array) -> State:
+def _reset_coupled(plan: Plan, entry: LeafStage, path: str, params: Arrays, state: State, chosen: jax.Array) -> State:
     """For a stage that sees the whole table, as Muon and Optax do: renew the arrays that would grow with the table."""
 
-    def fresh(table: jax.Array) -> tuple[Arrays, Arrays]:
-        scope = plan.scope(use.label, params | {path: table})
-        return use.stage.init_shared(scope), use.stage.init(path, scope)
+    def fresh(table: jax.Array) -> tuple[Shared, Slots]:
+        scope = plan.scope(entry.label, params | {path: table})
+        return entry.stage.init_shared(scope), entry.stage.init(path, scope)
 
     def renew(old: jax.Array, new: jax.Array, longer: jax.ShapeDtypeStruct) -> jax.Array:
         has_rows = old.shape[:1] == chosen.shape and longer.shape == (len(old) + 1, *old.shape[1:])
@@ -197,6 +214,8 @@ def _reset_coupled(plan: Plan, use: Use, path: str, params: Arrays, state: State
 
     table = params[path]
     longer = jax.eval_shape(fresh, jax.ShapeDtypeStruct((len(table) + 1, *table.shape[1:]), table.dtype))
-    shared, slots = jax.tree.map(renew, (state.stages[use.label], state.slots[use.label][path]), fresh(table), longer)
-    slots = state.slots | {use.label: state.slots[use.label] | {path: slots}}
-    return state._replace(stages=state.stages | {use.label: shared}, slots=slots)
+    shared, slots = jax.tree.map(
+        renew, (state.stages[entry.label], state.slots[entry.label][path]), fresh(table), longer
+    )
+    slots = state.slots | {entry.label: state.slots[entry.label] | {path: slots}}
+    return state._replace(stages=state.stages | {entry.label: shared}, slots=slots)

@@ -1,13 +1,13 @@
-"""Writing float32 results to narrower arrays."""
+"""Stochastic rounding of float32 results to 16 bits."""
 
 import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from fnopt.engine.indexing import along_rows
 
@@ -33,7 +33,7 @@ def _mix(bits: jax.Array) -> jax.Array:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def round_stochastically(x: jax.Array, uniform: jax.Array, dtype: Any) -> jax.Array:
+def round_stochastically(x: jax.Array, uniform: jax.Array, dtype: DTypeLike) -> jax.Array:
     """Round float32 up or down, with the probabilities that make the expected result `x`."""
     info = jnp.finfo(dtype)
     power_of_two = lax.bitcast_convert_type(lax.bitcast_convert_type(x, jnp.uint32) & 0x7F800000, jnp.float32)
@@ -46,5 +46,7 @@ def round_stochastically(x: jax.Array, uniform: jax.Array, dtype: Any) -> jax.Ar
 
 
 @round_stochastically.defjvp
-def _round_jvp(dtype: Any, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _round_jvp(
+    dtype: DTypeLike, primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
+) -> tuple[jax.Array, jax.Array]:
     return round_stochastically(*primals, dtype), tangents[0].astype(dtype)

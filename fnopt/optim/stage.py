@@ -1,4 +1,7 @@
-"""The protocol that every rule and stage follows. None of them knows whether it sees a table or a few rows."""
+"""`Stage`: the protocol of every rule, gradient stage, parameter stage and guard.
+
+A stage is given a block of rows, and cannot tell whether that is a whole array or the few rows that a batch touched.
+"""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -8,24 +11,37 @@ import jax
 import jax.core
 import numpy as np
 
+from fnopt.optim.hyper import Hyperparameters, Scalar
 from fnopt.params.paths import Arrays, PyTree
 
 Phase = Literal["accumulate", "guard", "grad", "rule", "param"]
+"""Where a stage stands in a step. A guard, such as `skip_nonfinite`, decides whether the step is taken."""
 Span = Literal["element", "row", "leaf"]
+"""How much of an array a stage must see at once."""
 Slots = dict[str, jax.Array]
+"""A stage's state for one leaf, by name, such as Adam's `mu` and `nu`."""
 Shared = dict[str, jax.Array]
+"""A stage's state for all its leaves together, by name, such as Adam's `count`."""
 Metrics = dict[str, jax.Array]
+"""Scalars for logging, by name."""
+Context = Any
+"""What a stage's `prepare` hands to its `apply`, such as this step's rate. Each stage chooses the type."""
 Applied = tuple[jax.Array, jax.Array, Slots]
+"""The parameter, gradient and slots of a block of rows after a stage."""
+ExtraArgs = Mapping[str, PyTree]
+"""The keyword arguments of `update`, which go to Optax transformations."""
 Mask = PyTree | Callable[[PyTree], PyTree]
+"""As in Optax: a tree of flags, a prefix of one, or a function from the parameters to either."""
 
 SCALARS = "scalars"
-"""The key, among a leaf's slots, of what a stage keeps for the leaf as a whole and not for each row."""
+"""The key, among a leaf's slots, of a dict of what a stage keeps for the leaf as a whole and not for each row."""
 
 
 class Scope(NamedTuple):
-    """What a stage may know about the leaves that it governs, all in at least float32."""
+    """The leaves that a stage applies to."""
 
-    params: Arrays
+    params: dict[str, jax.Array]
+    """By path, upcast to at least float32."""
     as_tree: Callable[[Arrays], PyTree]
     """Arranges arrays as the user's parameters are arranged, with None for the leaves not given."""
     rules: frozenset[str]
@@ -33,62 +49,68 @@ class Scope(NamedTuple):
 
     @property
     def dtype(self) -> np.dtype:
-        """The type for numbers that the leaves share: float64 only if one of them is."""
+        """The dtype for numbers that the leaves share: float64 only if one of them is."""
         return np.result_type(np.float32, *{param.dtype for param in self.params.values()})
 
 
-class Incoming(NamedTuple):
-    """A leaf's gradient as it reaches a stage, with repeated ids summed. Nothing is computed until it is asked for."""
+class IncomingGradient(NamedTuple):
+    """A leaf's gradient after the earlier stages, with repeated ids summed. Each field computes when it is called."""
 
     square_sum: Callable[[], jax.Array]
     array: Callable[[], jax.Array]
-    """All of it. Only a stage whose span is the leaf may ask."""
+    """The dense gradient. Only a stage whose span is the leaf may call it."""
 
 
 class StepInputs(NamedTuple):
-    """What a stage may know about the step being taken. Paused leaves have no gradient."""
+    """What `Stage.prepare` is told about the step. A leaf whose gradient is None is missing from `grads`."""
 
     step: jax.Array
     scope: Scope
-    grads: Mapping[str, Incoming]
-    extra: Mapping[str, Any]
+    grads: Mapping[str, IncomingGradient]
+    extra: ExtraArgs
 
 
 class Prepared(NamedTuple):
-    """The `context` for `apply` in this step, the new shared state, and whether the stage's reduction was finite."""
+    """The result of `Stage.prepare`."""
 
-    context: Any
+    context: Context
     shared: Arrays
     finite: jax.Array | None = None
+    """For a stage that reduces over the gradients: whether the result was finite."""
 
 
-class Follower(NamedTuple):
-    """A slot that moves at every step by `share(context)` of its distance from the parameter."""
+class AverageSlot(NamedTuple):
+    """A slot that holds a moving average: each step does `slot += weight(context) * (param - slot)`."""
 
-    slot: str
-    share: Callable[[Any], Any]
+    name: str
+    weight: Callable[[Context], jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
 class Idle:
-    """The closed form of what a stage does to a row whose gradient is zero.
+    """The closed form of a stage's idle step, which is its step on a row whose gradient is zero.
 
-    The idle step `age` steps after the row was last written, with the slots as they were then, must be
+    `exact` uses it to apply many idle steps at once. The one that comes `age` steps after the row was last written,
+    with `slots` as they were then, must be
 
         param = (1 - shrink(context)) * param + drift(push(context, age, anchor), anchor, slots)
 
-    and multiply each slot in `fade` by a constant. `push` gives `width` numbers for each age, and `drift`
-    must be linear in them, so that the ledger can add up the pushes of many steps. `anchor(context)` is a
-    number that both may need, fixed at the row's first idle step.
+    For SGD with momentum, `push` is `lr * momentum**age` and `drift` is `-push * velocity`. `Idle()` changes nothing.
     """
 
-    fade: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    shrink: Callable[[Any], Any] | None = None
+    fade: Mapping[str, Scalar] = dataclasses.field(default_factory=dict)
+    """The constant by which each idle step multiplies a slot, by the slot's name."""
+    shrink: Callable[[Context], Scalar] | None = None
+    """The weight decay of a step."""
     width: int = 0
-    push: Callable[[Any, jax.Array, jax.Array], jax.Array] | None = None
-    drift: Callable[[list[jax.Array], jax.Array, Arrays], jax.Array] | None = None
-    anchor: Callable[[Any], Any] | None = None
-    constants: tuple[Any, ...] = ()
+    """How many coefficients `push` gives for each age."""
+    push: Callable[[Context, jax.Array, jax.Array], jax.Array] | None = None
+    """The coefficients of a step, of shape `[ages, width]`, which do not depend on the row."""
+    drift: Callable[[list[jax.Array], jax.Array, Slots], jax.Array] | None = None
+    """How far a row moves. It is linear in the coefficients, so the ledger can add up those of many steps."""
+    anchor: Callable[[Context], Scalar] | None = None
+    """A number that `push` and `drift` both need, fixed at the row's first idle step."""
+    constants: tuple[Scalar, ...] = ()
     """The hyperparameters in `drift`, which cannot change while steps are pending."""
 
     @property
@@ -98,27 +120,71 @@ class Idle:
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Stage:
-    """One step of the way from a gradient to a new parameter. Every method has a default that does nothing.
+    """One transformation on the way from a gradient to a new parameter. Every method has a default that does nothing.
 
-    Once a step `prepare` sees all the stage's leaves, and may reduce over their gradients. `apply` is the stage's
-    part of the row program: it sees any block of rows of one leaf.
+    A step calls `prepare` once, with all the stage's leaves, then `prepare_leaf` once for each leaf, and then `apply`
+    on blocks of that leaf's rows. A subclass's dataclass fields are its hyperparameters.
     """
 
     name: str
+    """The stage's key in the state."""
     kind: str
+    """The public function that makes the stage, which is also its default name."""
     phase: ClassVar[Phase]
     reduces: ClassVar[bool] = False
     """Whether `prepare` looks at the gradients."""
     sees_paths: ClassVar[bool] = False
     """Whether it may treat two leaves of one shape differently, so that they cannot share a trace."""
-    follower: ClassVar[Follower | None] = None
-    """The slot that follows the parameter, in every row and at every step, whether or not the stage is `exact`."""
-
+    average_slot: ClassVar[AverageSlot | None] = None
+    """The slot that averages the parameter, in every row and at every step, whether or not the stage is `exact`."""
     rounding = "stochastic"
+    """How a rule's results are written to 16-bit arrays."""
+
+    def init_shared(self, scope: Scope) -> Shared:
+        """The state that all the stage's leaves share."""
+        return {}
+
+    def init(self, path: str, scope: Scope) -> Arrays:
+        """The slots of one leaf. Each has the leaf's rows as its first axis, except those under `SCALARS`."""
+        return {}
+
+    def prepare(self, shared: Shared, inputs: StepInputs) -> Prepared:
+        """Compute what is common to all rows in this step, and advance the shared state."""
+        return Prepared(None, shared)
+
+    def prepare_leaf(self, path: str, context: Context, scalars: Slots) -> tuple[Context, Slots]:
+        """The context for one leaf, and that leaf's new `SCALARS`."""
+        return context, scalars
+
+    def catch_up(self, param: jax.Array, slots: Slots, scalars: Slots) -> Slots:
+        """The slots of a block of rows, brought up to date with the steps that did not touch those rows."""
+        return slots
+
+    def apply(self, param: jax.Array, grad: jax.Array, slots: Slots, context: Context) -> Applied:
+        """Step a block of rows. The arrays are at least float32."""
+        return param, grad, slots
+
+    def judge(self, shared: Shared, finite: jax.Array) -> tuple[jax.Array, Shared]:
+        """For a guard: whether to take the step, given whether it is finite, and the new shared state."""
+        return finite, shared
+
+    def restarted(self, shared: Shared, fresh: Shared) -> Shared:
+        """The shared state after a restart: `fresh`, with the overrides of `set_lr` kept."""
+        return fresh | {key: value for key, value in shared.items() if key.startswith("lr_")}
+
+    def info(self, shared: Shared, step: jax.Array) -> Metrics:
+        """What `Optimizer.info` reports."""
+        return {}
+
+    # What the plan needs to know about a stage.
 
     def span(self, ndim: int) -> Span:
         """How much of a leaf with `ndim` axes `apply` must see at once."""
         return "element"
+
+    def idle(self) -> Idle | str:
+        """The closed form of an idle step, or the reason why there is none."""
+        return Idle()
 
     def verify(self, path: str, param: jax.ShapeDtypeStruct, packed: bool) -> None:
         """Raise if the stage cannot work on this leaf."""
@@ -129,72 +195,22 @@ class Stage:
             )
 
     @property
-    def mask(self) -> Any:
-        """One of Optax's masks, or None. The leaves that it leaves out meet `masked()` in place of this stage."""
+    def warning(self) -> str | None:
+        """If the stage is probably a mistake, the text to show after its label."""
+        return None
+
+    @property
+    def mask(self) -> Mask | None:
+        """The leaves that are False in it meet `masked()` in place of this stage."""
         return None
 
     def masked(self) -> "Stage":
-        """A stage with the same state and the same `prepare`."""
+        """The variant for the leaves that `mask` leaves out. It has the same state and the same `prepare`."""
         return self
 
     @property
-    def doubt(self) -> str | None:
-        """A warning, if the stage is probably a mistake."""
-        return None
-
-    def init_shared(self, scope: Scope) -> Arrays:
-        """The state that all the stage's leaves share."""
-        return {}
-
-    def init(self, path: str, scope: Scope) -> Arrays:
-        """The slots of one leaf. Each has the leaf's rows as its first axis, except those under `SCALARS`."""
-        return {}
-
-    def prepare(self, shared: Arrays, inputs: StepInputs) -> Prepared:
-        """What is common to all rows in this step."""
-        return Prepared(None, shared)
-
-    def judge(self, shared: Arrays, finite: jax.Array) -> tuple[jax.Array, Arrays]:
-        """For a guard: whether its leaves take a step that would or would not be finite, and its new shared state."""
-        return finite, shared
-
-    def restarted(self, shared: Arrays, fresh: Arrays) -> Arrays:
-        """For a rule: its shared state after a restart, which keeps what `set_lr` set."""
-        return fresh | {key: value for key, value in shared.items() if key.startswith("lr_")}
-
-    def prepare_leaf(self, path: str, context: Any, scalars: Arrays) -> tuple[Any, Arrays]:
-        """The context for one leaf, and that leaf's new scalars."""
-        return context, scalars
-
-    def catch_up(self, param: jax.Array, slots: Arrays, scalars: Arrays) -> Arrays:
-        """The slots after the steps in which these rows rested."""
-        return slots
-
-    def apply(self, param: jax.Array, grad: Any, slots: Arrays, context: Any) -> tuple[jax.Array, Any, Arrays]:
-        """The new parameter, gradient and slots of a block of rows."""
-        return param, grad, slots
-
-    def idle(self) -> Idle | str:
-        """The closed form of an idle step, or the reason why there is none."""
-        return Idle()
-
-    def info(self, shared: Arrays, step: jax.Array) -> Arrays:
-        """What `Optimizer.info` reports."""
-        return {}
-
-    @property
     def is_linear(self) -> bool:
-        """Whether the step is a multiple of the gradient alone, so that repeated ids need no merging."""
-        return False
-
-    @property
-    def corrects_bias(self) -> bool:
-        """Whether the shared `count` is to be the age of every leaf's slots."""
-        return False
-
-    @property
-    def keeps_nonfinite(self) -> bool:
-        """Whether a gradient that is not finite is sure to stay in the slots, where `check` can find it later."""
+        """Whether the step is a multiple of the gradient alone, so that repeated ids need no deduplication."""
         return False
 
     @property
@@ -202,8 +218,20 @@ class Stage:
         """For a gradient stage: whether `apply` uses the parameter or slots, which a later norm must then read too."""
         return False
 
-    def arguments(self) -> Mapping[str, Any]:
-        """What the user passed, for printing."""
+    @property
+    def corrects_bias(self) -> bool:
+        """Whether it assumes that every leaf's slots have been updated `count` times, as Adam does."""
+        return False
+
+    @property
+    def keeps_nonfinite(self) -> bool:
+        """Whether a gradient that is not finite is sure to stay in the slots, where `check` can find it later."""
+        return False
+
+    # Printing.
+
+    def arguments(self) -> Hyperparameters:
+        """What the user passed."""
         return {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.name not in ("name", "kind")}
 
     def settings(self) -> list[str]:
@@ -218,12 +246,12 @@ class Stage:
 class Averaging(Stage):
     """A stage that `Optimizer.averaged` can read."""
 
-    def read(self, param: jax.Array, slots: Arrays, scalars: Arrays, debias: bool) -> jax.Array:
-        """The average of rows that have caught up."""
+    def read(self, param: jax.Array, slots: Slots, scalars: Slots, debias: bool) -> jax.Array:
+        """The average of rows that are up to date."""
         raise NotImplementedError
 
 
-def _brief(value: Any) -> str:
+def _brief(value: object) -> str:
     if callable(value) and not dataclasses.is_dataclass(value):
         return f"<{getattr(value, '__name__', type(value).__name__)}>"
     return "<traced>" if isinstance(value, jax.core.Tracer) else repr(value)

@@ -1,17 +1,18 @@
-"""The optimizer's state: its layout, and how a leaf's share of it is taken out and put back."""
+"""The optimizer's state: its layout, and how one leaf's part of it is split off and merged back."""
 
 import zlib
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from fnopt.optim import ledger as ledgers
+from fnopt.optim.ledger import Ledger
 from fnopt.optim.plan import Leaf, Plan
-from fnopt.optim.stage import SCALARS
+from fnopt.optim.stage import SCALARS, Metrics, Slots
 from fnopt.params import paths
-from fnopt.params.paths import Arrays
+from fnopt.params.paths import Arrays, PyTree
 from fnopt.params.static import holds_only_arrays
 
 
@@ -29,8 +30,8 @@ class State(NamedTuple):
     step: jax.Array
     stages: dict[str, Arrays]
     slots: dict[str, dict[str, Arrays]]
-    ledgers: dict[str, Arrays]
-    log: Arrays
+    ledgers: dict[str, Ledger]
+    log: Metrics
 
 
 holds_only_arrays(State)
@@ -40,7 +41,7 @@ class Block(NamedTuple):
     """All that is stored for each row of a leaf: the parameter, every stage's slots, and the ledger's stamp."""
 
     param: jax.Array
-    slots: dict[str, Arrays]
+    slots: dict[str, Slots]
     stamp: jax.Array | None
 
 
@@ -50,8 +51,8 @@ class LeafState(NamedTuple):
     `seeds` is laid out as the leaf's `Block`, with a number for each array that is rounded stochastically.
     """
 
-    scalars: dict[str, Arrays]
-    ledger: Arrays | None
+    scalars: dict[str, Slots]
+    ledger: Ledger | None
     seeds: Block
 
 
@@ -61,6 +62,7 @@ def path_code(path: str) -> int:
 
 
 def fresh(plan: Plan, params: Arrays) -> State:
+    """The state before the first step."""
     stages, slots = {}, {}
     for label, stage in plan.stages.items():
         scope = plan.scope(label, params)
@@ -71,7 +73,7 @@ def fresh(plan: Plan, params: Arrays) -> State:
     return State(jnp.zeros((), jnp.int32), stages, slots, pending, {name: jnp.zeros((), jnp.int32) for name in names})
 
 
-def require_state(state: Any, call: str) -> None:
+def require_state(state: object, call: str) -> None:
     if not isinstance(state, State):
         raise TypeError(
             f"{call} expected the state from `init`, but got {type(state).__name__}. The parameters come first "
@@ -100,42 +102,42 @@ def check_layout(plan: Plan, params: Arrays, state: State) -> None:
         )
 
 
-def _type(array: Any) -> str:
+def _type(array: jax.Array | jax.ShapeDtypeStruct) -> str:
     return f"{array.dtype}{list(array.shape)}"
 
 
-def take(leaf: Leaf, params: Arrays, state: State) -> tuple[Block, LeafState]:
-    """A leaf's share of the state, split into what has rows and what does not."""
-    slots = {use.label: dict(state.slots[use.label].get(leaf.path, {})) for use in leaf.uses}
-    scalars = {label: own.pop(SCALARS, {}) for label, own in slots.items()}
+def split_leaf(leaf: Leaf, params: Arrays, state: State) -> tuple[Block, LeafState]:
+    """A leaf's parameter and its part of the state, split into what has rows and what does not."""
+    slots = {entry.label: dict(state.slots[entry.label].get(leaf.path, {})) for entry in leaf.stages}
+    scalars = {label: slots[label].pop(SCALARS, {}) for label in slots}
     ledger = dict(state.ledgers[leaf.path]) if leaf.has_ledger else None
-    stamp = ledger.pop("stamp") if ledger else None
+    stamp = cast(jax.Array, ledger.pop("stamp")) if ledger else None
     block = Block(jnp.asarray(params[leaf.path], leaf.dtype), slots, stamp)
 
-    def seed(array: jax.Array, *names: str) -> Any:
+    def seed(array: jax.Array, *names: str) -> PyTree:
         rounded = paths.is_trainable(array) and array.dtype.itemsize < 4 and leaf.rule.stage.rounding == "stochastic"
         return np.uint32(zlib.crc32(paths.join(leaf.path, *names).encode())) if rounded else None
 
-    seeds = {label: {name: seed(array, name) for name, array in own.items()} for label, own in slots.items()}
-    return block, LeafState(scalars, ledger, Block(seed(block.param), seeds, None))
+    seeds = {label: {name: seed(array, name) for name, array in slots[label].items()} for label in slots}
+    return block, LeafState(scalars, cast(Ledger | None, ledger), Block(seed(block.param), seeds, None))
 
 
-def put(params: Arrays, state: State, shares: dict[str, tuple[Block, LeafState]]) -> tuple[Arrays, State]:
-    """The inverse of `take`, for any number of leaves."""
+def merge_leaves(params: Arrays, state: State, parts: dict[str, tuple[Block, LeafState]]) -> tuple[Arrays, State]:
+    """The inverse of `split_leaf`, for any number of leaves."""
     params, pending = dict(params), dict(state.ledgers)
-    slots = {label: dict(own) for label, own in state.slots.items()}
-    for path, (block, whole) in shares.items():
+    slots = {label: dict(by_path) for label, by_path in state.slots.items()}
+    for path, (block, leaf_state) in parts.items():
         params[path] = _as_weak_as(block.param, params[path])
-        for label, own in block.slots.items():
-            if own or whole.scalars[label]:
-                scalars = {SCALARS: whole.scalars[label]} if SCALARS in slots[label][path] else {}
-                slots[label][path] = own | scalars
-        if whole.ledger is not None:
-            pending[path] = {**whole.ledger, "stamp": block.stamp}
+        for label, row_slots in block.slots.items():
+            if row_slots or leaf_state.scalars[label]:
+                scalars = {SCALARS: leaf_state.scalars[label]} if SCALARS in slots[label][path] else {}
+                slots[label][path] = row_slots | scalars
+        if leaf_state.ledger is not None and block.stamp is not None:
+            pending[path] = {**leaf_state.ledger, "stamp": block.stamp}
     return params, state._replace(slots=slots, ledgers=pending)
 
 
-def _as_weak_as(new: jax.Array, old: Any) -> jax.Array:
+def _as_weak_as(new: jax.Array, old: jax.Array) -> jax.Array:
     """`jnp.full(shape, 0.5)` is weakly typed. If it came back strongly typed, the next step would recompile."""
     if not jax.typeof(old).weak_type:
         return new

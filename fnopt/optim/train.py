@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 from fnopt.optim import hyper
 from fnopt.optim.microbatches import averaged_over
@@ -17,7 +16,7 @@ from fnopt.sparse.derive import Derivative
 class TrainStep(InPlace):
     """What `train_step` returns. Like a function from `jax.jit`, it has `.trace` and `.lower`."""
 
-    def __init__(self, step: Callable[..., Any], donate: bool, description: str, check: Callable[..., None]) -> None:
+    def __init__(self, step: Callable[..., PyTree], donate: bool, description: str, check: Callable[..., None]) -> None:
         super().__init__(step, models=2, results=3, donate=donate, check=check)
         self._description = description
 
@@ -26,7 +25,7 @@ class TrainStep(InPlace):
 
 
 def train_step(
-    loss_fn: Callable[..., Any],
+    loss_fn: Callable[..., PyTree],
     opt: Optimizer,
     has_aux: bool = False,
     donate: bool = True,
@@ -66,18 +65,18 @@ def train_step(
     if not isinstance(opt, Optimizer):
         raise TypeError(f"train_step needs an fnopt optimizer, but got {opt!r}. Wrap Optax's with from_optax.")
 
-    def step(params: PyTree, state: State, /, *args: Any, **kwargs: Any) -> tuple[PyTree, State, Any]:
-        bound = opt._bind_state(params, state, "A training step")
-        scaled = bound.scaled(derivative, state)
+    def step(params: PyTree, state: State, /, *args: PyTree, **kwargs: PyTree) -> tuple[PyTree, State, PyTree]:
+        planned = opt._plan_for_state(params, state, "A training step")
+        scaled = planned.scaled(derivative, state)
         if count == 1:
             program = scaled.program(params, args, kwargs)
         else:
             program = averaged_over(count, args, carry, lambda piece: scaled.program(params, piece, kwargs))
-        behind = lagging(bound.plan, bound.arrays, state)
-        restrict = functools.partial(opt._restrict, bound, state)
-        output, forms = scaled.evaluate(program, params, behind, bound.plan.frozen, then=restrict)
+        lagging_tables = lagging(planned.plan, planned.arrays, state)
+        to_leaf_gradients = functools.partial(opt._leaf_gradients, planned, state)
+        output, grads = scaled.evaluate(program, params, lagging_tables, planned.plan.frozen, then=to_leaf_gradients)
         extra = {"value": output[0] if has_aux else output} if opt._has_optax else {}
-        return *opt._apply(bound, state, forms, extra), output
+        return *opt._apply(planned, state, grads, extra), output
 
     description = f"train_step({getattr(loss_fn, '__name__', 'loss_fn')}, {opt!r})"
     return TrainStep(step, donate, description, opt._check_pending)

@@ -1,31 +1,31 @@
 """Rules that divide by the root of all squared gradients so far."""
 
-from collections.abc import Mapping
-from typing import Any, Unpack
+from typing import Unpack
 
 import jax
 import jax.numpy as jnp
 
 from fnopt.engine.indexing import along_rows
-from fnopt.optim.hyper import Rate, Scalar, number
+from fnopt.optim.hyper import Hyperparameters, Rate, Scalar, number
 from fnopt.optim.optimizer import Optimizer
 from fnopt.optim.stage import Idle
+from fnopt.rules.formula import SlotValues, Updated
 from fnopt.rules.roots import inverse_sqrt, sqrt
 from fnopt.rules.rule import Options, builtin_rule
 
 
-def _at_least_zero(owner: str, **values: Any) -> dict[str, Any]:
+def _at_least_zero(owner: str, **values: Scalar) -> dict[str, Scalar]:
     return {name: number(owner, name, value, low=0) for name, value in values.items()}
 
 
-def _total(param: jax.Array, values: Mapping[str, Any]) -> dict[str, Any]:
+def _total(param: jax.Array, values: Hyperparameters) -> SlotValues:
     return {"total": values["initial_accumulator_value"]}
 
 
 @builtin_rule(init=_total, idle=lambda values: Idle())
 def _adagrad(
-    param: jax.Array, grad: jax.Array, total: jax.Array, *, lr: Any, initial_accumulator_value: Any, eps: Any
-) -> Any:
+    param: jax.Array, grad: jax.Array, total: jax.Array, *, lr: Scalar, initial_accumulator_value: Scalar, eps: Scalar
+) -> Updated:
     total = total + grad**2
     return param - lr * (grad * inverse_sqrt(total + eps)), total
 
@@ -55,8 +55,8 @@ def adagrad(
     idle=lambda values: Idle(),
 )
 def _rowwise_adagrad(
-    param: jax.Array, grad: jax.Array, total: jax.Array, *, lr: Any, initial_accumulator_value: Any, eps: Any
-) -> Any:
+    param: jax.Array, grad: jax.Array, total: jax.Array, *, lr: Scalar, initial_accumulator_value: Scalar, eps: Scalar
+) -> Updated:
     total = total + jnp.mean(grad**2, axis=tuple(range(1, grad.ndim)))
     return param - lr * (grad * along_rows(inverse_sqrt(total + eps), grad.ndim)), total
 
@@ -86,12 +86,12 @@ def _ftrl(
     total: jax.Array,
     z: jax.Array,
     *,
-    lr: Any,
-    l1: Any,
-    l2: Any,
-    beta: Any,
-    initial_accumulator_value: Any,
-) -> Any:
+    lr: Scalar,
+    l1: Scalar,
+    l2: Scalar,
+    beta: Scalar,
+    initial_accumulator_value: Scalar,
+) -> Updated:
     before, total = total, total + grad**2
     safe_lr = jnp.where(lr == 0, 1, lr)
     new_z = z + grad - (sqrt(total) - sqrt(before)) / safe_lr * param

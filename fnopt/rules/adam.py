@@ -1,43 +1,51 @@
 """Adam and its relatives."""
 
-from collections.abc import Mapping
-from typing import Any, Unpack
+from typing import Unpack
 
 import jax
 import jax.numpy as jnp
 
-from fnopt.optim.hyper import Rate, Scalar, flags, is_known, is_zero, number, rate
+from fnopt.optim.hyper import Hyperparameters, Rate, Scalar, flags, is_known, is_zero, number, rate
 from fnopt.optim.optimizer import Optimizer
-from fnopt.optim.stage import Idle
+from fnopt.optim.stage import Idle, Mask
+from fnopt.rules.formula import Updated
 from fnopt.rules.idle import adam_coasting, coasting, decoupled_decay
 from fnopt.rules.roots import sqrt
 from fnopt.rules.rule import Options, builtin_rule
 
 
-def checked_betas(owner: str, b1: Any, b2: Any, **others: Any) -> dict[str, Any]:
+def checked_betas(owner: str, b1: Scalar, b2: Scalar, **others: Scalar) -> dict[str, Scalar]:
+    """The two decay rates, checked to be in [0, 1), and the other values, checked to be at least 0."""
     betas = {"b1": number(owner, "b1", b1, low=0, below=1), "b2": number(owner, "b2", b2, low=0, below=1)}
     return betas | {name: number(owner, name, value, low=0) for name, value in others.items()}
 
 
-def corrected_mean(mu: Any, grad: Any, b1: Any, count: jax.Array, nesterov: bool) -> jax.Array:
+def corrected_mean(mu: jax.Array, grad: Scalar, b1: Scalar, count: jax.Array, nesterov: bool) -> jax.Array:
+    """The first moment with its bias corrected. With `nesterov` it looks one step ahead, as NAdam does."""
     if nesterov:
         return b1 * mu / (1 - b1 ** (count + 1)) + (1 - b1) * grad / (1 - b1**count)
     return mu / (1 - b1**count)
 
 
-def decayed(step: jax.Array, param: jax.Array, weight_decay: Any) -> jax.Array:
+def with_decay(step: jax.Array, param: jax.Array, weight_decay: Scalar) -> jax.Array:
+    """The step with decoupled weight decay added."""
     return step if is_zero(weight_decay) else step + weight_decay * param
 
 
-def _idle_numerator(now: Mapping[str, Any], age: jax.Array) -> jax.Array:
+def _idle_numerator(context: Hyperparameters, age: jax.Array) -> jax.Array:
     """What multiplies the stored `mu` in an idle step."""
-    mean = now["b1"] ** age
-    if now.get("bias_correction_mu", True):
-        mean = corrected_mean(mean, 0, now["b1"], now["count"], now.get("nesterov", False))
-    return now["lr"] * mean * (jnp.sqrt(1 - now["b2"] ** now["count"]) if now.get("eps_before_correction") else 1)
+    mean = context["b1"] ** age
+    if context.get("bias_correction_mu", True):
+        mean = corrected_mean(mean, 0, context["b1"], context["count"], context.get("nesterov", False))
+    return (
+        context["lr"]
+        * mean
+        * (jnp.sqrt(1 - context["b2"] ** context["count"]) if context.get("eps_before_correction") else 1)
+    )
 
 
-def adam_idle(values: Mapping[str, Any]) -> Idle | str:
+def adam_idle(values: Hyperparameters) -> Idle | str:
+    """The closed form of Adam's zero-gradient step, or the reason why these hyperparameters have none."""
     b1, b2, eps, shrink = values["b1"], values["b2"], values["eps"], decoupled_decay(values)
     if is_zero(b1):
         return Idle(fade={"mu": b1, "nu": b2}, shrink=shrink)
@@ -45,8 +53,8 @@ def adam_idle(values: Mapping[str, Any]) -> Idle | str:
         return "b1, b2 or eps is traced"
     if not is_zero(values["eps_root"]):
         return "eps_root is not 0"
-    raw = values.get("eps_before_correction")
-    return adam_coasting(b1, b2, eps, _idle_numerator, lambda count: 1.0 if raw else 1 - b2**count, shrink)
+    uncorrected = values.get("eps_before_correction")
+    return adam_coasting(b1, b2, eps, _idle_numerator, lambda count: 1.0 if uncorrected else 1 - b2**count, shrink)
 
 
 @builtin_rule(idle=adam_idle)
@@ -56,16 +64,16 @@ def adam_formula(
     mu: jax.Array,
     nu: jax.Array,
     *,
-    lr: Any,
+    lr: Scalar,
     count: jax.Array,
-    b1: Any,
-    b2: Any,
-    eps: Any,
-    eps_root: Any,
-    weight_decay: Any,
+    b1: Scalar,
+    b2: Scalar,
+    eps: Scalar,
+    eps_root: Scalar,
+    weight_decay: Scalar,
     nesterov: bool,
     eps_before_correction: bool = False,
-) -> Any:
+) -> Updated:
     mu = b1 * mu + (1 - b1) * grad
     nu = b2 * nu + (1 - b2) * grad**2
     if eps_before_correction:
@@ -73,7 +81,7 @@ def adam_formula(
     else:
         root = sqrt(nu / (1 - b2**count) + eps_root) + eps
     step = corrected_mean(mu, grad, b1, count, nesterov) / root
-    return param - lr * decayed(step, param, weight_decay), mu, nu
+    return param - lr * with_decay(step, param, weight_decay), mu, nu
 
 
 def adam(
@@ -113,7 +121,7 @@ def adamw(
     eps_root: Scalar = 0.0,
     *,
     weight_decay: Rate = 1e-4,
-    mask: Any = None,
+    mask: Mask | None = None,
     nesterov: bool = False,
     eps_before_correction: bool = False,
     **options: Unpack[Options],
@@ -135,7 +143,7 @@ def adamw(
     return adam_formula.build("adamw", lr, values, mask, **options)
 
 
-def _amsgrad_idle(values: Mapping[str, Any]) -> Idle:
+def _amsgrad_idle(values: Hyperparameters) -> Idle:
     """An idle row's `nu` only falls, so its `nu_max` stands still."""
     return coasting(
         lambda slots: slots["mu"] / (sqrt(slots["nu_max"] + values["eps_root"]) + values["eps"]),
@@ -153,16 +161,16 @@ def _amsgrad(
     nu: jax.Array,
     nu_max: jax.Array,
     *,
-    lr: Any,
+    lr: Scalar,
     count: jax.Array,
-    b1: Any,
-    b2: Any,
-    eps: Any,
-    eps_root: Any,
+    b1: Scalar,
+    b2: Scalar,
+    eps: Scalar,
+    eps_root: Scalar,
     eps_before_correction: bool,
     bias_correction_mu: bool = True,
     bias_correction_nu: bool = True,
-) -> Any:
+) -> Updated:
     mu = b1 * mu + (1 - b1) * grad
     nu = b2 * nu + (1 - b2) * grad**2
     correction = 1 - b2**count if bias_correction_nu else 1
@@ -202,20 +210,22 @@ def amsgrad(
     return _amsgrad.build("amsgrad", lr, values, **options)
 
 
-def _lion_idle(values: Mapping[str, Any]) -> Idle:
+def _lion_idle(values: Hyperparameters) -> Idle:
     """An idle row keeps its direction until its `mu` has faded to zero."""
     return coasting(
         lambda slots: jnp.sign(slots["mu"]),
-        lambda now, age: now["lr"] * jnp.sign(now["b1"] * now["b2"] ** (age - 1)),
+        lambda context, age: context["lr"] * jnp.sign(context["b1"] * context["b2"] ** (age - 1)),
         fade={"mu": values["b2"]},
         shrink=decoupled_decay(values),
     )
 
 
 @builtin_rule(idle=_lion_idle)
-def _lion(param: jax.Array, grad: jax.Array, mu: jax.Array, *, lr: Any, b1: Any, b2: Any, weight_decay: Any) -> Any:
+def _lion(
+    param: jax.Array, grad: jax.Array, mu: jax.Array, *, lr: Scalar, b1: Scalar, b2: Scalar, weight_decay: Scalar
+) -> Updated:
     step = jnp.sign(b1 * mu + (1 - b1) * grad)
-    return param - lr * decayed(step, param, weight_decay), b2 * mu + (1 - b2) * grad
+    return param - lr * with_decay(step, param, weight_decay), b2 * mu + (1 - b2) * grad
 
 
 def lion(
@@ -224,7 +234,7 @@ def lion(
     b2: Scalar = 0.99,
     *,
     weight_decay: Rate = 1e-3,
-    mask: Any = None,
+    mask: Mask | None = None,
     **options: Unpack[Options],
 ) -> Optimizer:
     """Lion (Chen et al., 2023), as `optax.lion`.

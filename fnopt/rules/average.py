@@ -2,15 +2,27 @@
 
 import dataclasses
 import math
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 
 from fnopt.engine.indexing import along_rows
 from fnopt.optim import hyper
+from fnopt.optim.hyper import Scalar
 from fnopt.optim.optimizer import Optimizer
-from fnopt.optim.stage import SCALARS, Averaging, Follower, Prepared, Scope, StepInputs
+from fnopt.optim.stage import (
+    SCALARS,
+    Applied,
+    AverageSlot,
+    Averaging,
+    Context,
+    Prepared,
+    Scope,
+    Shared,
+    Slots,
+    StepInputs,
+)
 from fnopt.params.paths import Arrays
 
 
@@ -18,26 +30,27 @@ from fnopt.params.paths import Arrays
 class Average(Averaging):
     """Keeps the debiased average, and for each row how many samples it has `seen`.
 
-    The samples that a resting row missed all equal its present value, so it can take them in one go.
+    The samples that an untouched row missed all equal its present value, so it can take them in one go.
     """
 
-    decay: Any
+    decay: Scalar | None
     every: int
     phase: ClassVar = "param"
-    follower: ClassVar = Follower("value", lambda context: context["share"])
+    average_slot: ClassVar = AverageSlot("value", lambda context: context["weight"])
     kind: str = "average"
 
-    def mass(self, samples: jax.Array) -> jax.Array:
+    def _total_weight(self, samples: jax.Array) -> jax.Array:
         """The total weight of the latest `samples` samples, which is given as a float."""
         if self.decay is None:
             return samples
         log = math.log(max(self.decay, 1e-30)) if hyper.is_known(self.decay) else jnp.log(self.decay + 1e-30)
         return -jnp.expm1(samples * log)
 
-    def _share(self, latest: jax.Array, samples: jax.Array) -> jax.Array:
-        return self.mass(latest) / self.mass(jnp.maximum(samples, 1).astype(latest.dtype))
+    def _weight(self, latest: jax.Array, samples: jax.Array) -> jax.Array:
+        """The part of an average of `samples` samples that the `latest` of them make up."""
+        return self._total_weight(latest) / self._total_weight(jnp.maximum(samples, 1).astype(latest.dtype))
 
-    def init_shared(self, scope: Scope) -> Arrays:
+    def init_shared(self, scope: Scope) -> Shared:
         return {"count": jnp.zeros((), jnp.int32)}
 
     def init(self, path: str, scope: Scope) -> Arrays:
@@ -45,35 +58,37 @@ class Average(Averaging):
         slots = {"value": jnp.zeros(param.shape, param.dtype), "seen": jnp.zeros(param.shape[:1], jnp.int32)}
         return slots | {SCALARS: {"samples": jnp.zeros((), jnp.int32)}}
 
-    def prepare(self, shared: Arrays, inputs: StepInputs) -> Prepared:
+    def prepare(self, shared: Shared, inputs: StepInputs) -> Prepared:
         due = (shared["count"] % self.every == 0).astype(inputs.scope.dtype)
         return Prepared(due, {"count": shared["count"] + 1})
 
-    def prepare_leaf(self, path: str, context: Any, scalars: Arrays) -> tuple[Any, Arrays]:
+    def prepare_leaf(self, path: str, context: Context, scalars: Slots) -> tuple[Context, Slots]:
         samples = scalars["samples"] + context.astype(jnp.int32)
-        return {"share": self._share(context, samples), "samples": samples}, {"samples": samples}
+        return {"weight": self._weight(context, samples), "samples": samples}, {"samples": samples}
 
-    def catch_up(self, param: jax.Array, slots: Arrays, scalars: Arrays) -> Arrays:
+    def catch_up(self, param: jax.Array, slots: Slots, scalars: Slots) -> Slots:
         missed = (scalars["samples"] - slots["seen"]).astype(param.dtype)
-        share = along_rows(self._share(missed, scalars["samples"]), param.ndim)
-        return _take_in(param, slots, share, scalars["samples"])
+        weight = along_rows(self._weight(missed, scalars["samples"]), param.ndim)
+        return _add_sample(param, slots, weight, scalars["samples"])
 
-    def apply(self, param: jax.Array, grad: Any, slots: Arrays, context: Any) -> tuple[jax.Array, Any, Arrays]:
-        return param, grad, _take_in(param, slots, context["share"], context["samples"])
+    def apply(self, param: jax.Array, grad: jax.Array, slots: Slots, context: Context) -> Applied:
+        return param, grad, _add_sample(param, slots, context["weight"], context["samples"])
 
-    def read(self, param: jax.Array, slots: Arrays, scalars: Arrays, debias: bool) -> jax.Array:
+    def read(self, param: jax.Array, slots: Slots, scalars: Slots, debias: bool) -> jax.Array:
         biased = not debias and self.decay is not None
-        value = slots["value"] * self.mass(scalars["samples"].astype(param.dtype)) if biased else slots["value"]
+        value = (
+            slots["value"] * self._total_weight(scalars["samples"].astype(param.dtype)) if biased else slots["value"]
+        )
         return jnp.where((scalars["samples"] > 0) & ~jnp.isinf(param), value, param)
 
 
-def _take_in(param: jax.Array, slots: Arrays, share: jax.Array, samples: jax.Array) -> Arrays:
-    """An infinite entry, such as a masked logit, is left out: the next sample would make its average NaN."""
-    value = slots["value"] + share.astype(param.dtype) * jnp.where(jnp.isinf(param), 0, param - slots["value"])
+def _add_sample(param: jax.Array, slots: Slots, weight: jax.Array, samples: jax.Array) -> Slots:
+    """Move the average towards `param`. An infinite entry, such as a masked logit, is left out, lest it turn NaN."""
+    value = slots["value"] + weight.astype(param.dtype) * jnp.where(jnp.isinf(param), 0, param - slots["value"])
     return {"value": value, "seen": jnp.full_like(slots["seen"], samples)}
 
 
-def average(decay: hyper.Scalar | None = None, every: int = 1, *, name: str | None = None) -> Optimizer:
+def average(decay: Scalar | None = None, every: int = 1, *, name: str | None = None) -> Optimizer:
     """Keep a moving average of the parameters, to be read with `opt.averaged(params, state)`.
 
         average = decay * average + (1 - decay) * param

@@ -1,30 +1,29 @@
 """Gradient stages. They see a table's gradient after repeated ids have been summed."""
 
 import dataclasses
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 
 from fnopt.optim.hyper import Scalar, is_known, positive, scalar, stage_name
 from fnopt.optim.optimizer import Optimizer
-from fnopt.optim.stage import Idle, Prepared, Scope, Stage, StepInputs
-from fnopt.params.paths import Arrays
+from fnopt.optim.stage import Applied, Idle, Metrics, Prepared, Scope, Shared, Slots, Stage, StepInputs
 from fnopt.rules.roots import sqrt
 from fnopt.rules.stages import builtin_stage
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class _ClipByGlobalNorm(Stage):
-    max_norm: Any
+    max_norm: Scalar
     phase: ClassVar = "grad"
     reduces: ClassVar = True
     kind: str = "clip_by_global_norm"
 
-    def init_shared(self, scope: Scope) -> Arrays:
+    def init_shared(self, scope: Scope) -> Shared:
         return {"norm": jnp.zeros((), jnp.float32), "clips": jnp.zeros((), jnp.int32)}
 
-    def prepare(self, shared: Arrays, inputs: StepInputs) -> Prepared:
+    def prepare(self, shared: Shared, inputs: StepInputs) -> Prepared:
         norm = sqrt(sum((grad.square_sum() for grad in inputs.grads.values()), jnp.zeros((), jnp.float32)))
         clipped = norm > self.max_norm
         factor = jnp.where(clipped, self.max_norm / jnp.where(clipped, norm, 1), 1)
@@ -32,10 +31,10 @@ class _ClipByGlobalNorm(Stage):
         shared = {"norm": norm.astype(jnp.float32), "clips": shared["clips"] + clipped.astype(jnp.int32)}
         return Prepared(factor, shared, jnp.isfinite(norm))
 
-    def apply(self, param: jax.Array, grad: Any, slots: Arrays, context: Any) -> tuple[jax.Array, Any, Arrays]:
+    def apply(self, param: jax.Array, grad: jax.Array, slots: Slots, context: jax.Array) -> Applied:
         return param, grad * context.astype(grad.dtype), slots
 
-    def info(self, shared: Arrays, step: jax.Array) -> Arrays:
+    def info(self, shared: Shared, step: jax.Array) -> Metrics:
         return shared
 
 
@@ -69,10 +68,10 @@ def clip_by_value(limit: Scalar, high: Scalar | None = None, *, name: str | None
     [-1.0, 0.5]
     """
     kind = "clip_by_value"
-    low = -positive(kind, "limit", limit) if high is None else scalar(kind, "limit", limit)
-    top = -low if high is None else scalar(kind, "high", high)
-    if (is_known(low) and not low <= 0) or (is_known(top) and not top >= 0):
+    lower = -positive(kind, "limit", limit) if high is None else scalar(kind, "limit", limit)
+    upper = -lower if high is None else scalar(kind, "high", high)
+    if (is_known(lower) and not lower <= 0) or (is_known(upper) and not upper >= 0):
         raise ValueError(
-            f"{kind} needs a range that holds 0, the gradient of an untouched row, but got [{low}, {top}]."
+            f"{kind} needs a range that holds 0, the gradient of an untouched row, but got [{lower}, {upper}]."
         )
-    return _clip_by_value(limit=low, high=top, name=name)
+    return _clip_by_value(limit=lower, high=upper, name=name)

@@ -16,6 +16,8 @@ from fnopt.optim.hyper import Hyperparameters
 from fnopt.optim.stage import Idle, Scope, Slots, Span, Stage
 from fnopt.params.paths import is_trainable
 
+Updated = tuple[jax.Array, *tuple[jax.Array | None, ...]]
+"""The new array and then its slots, with None for a slot that is left out."""
 ArrayFunction = Callable[..., Any]
 """Takes arrays by position and hyperparameters by keyword. Returns one array, followed by its slots if it has any."""
 SlotValues = Mapping[str, ArrayLike | None]

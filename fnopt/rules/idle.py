@@ -1,42 +1,41 @@
-"""Closed forms of idle steps that several rules share."""
+"""Closed forms that several rules share for an idle step, which is a step with a zero gradient. See `Idle`."""
 
 import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy.polynomial import chebyshev
 
-from fnopt.optim.hyper import is_zero
-from fnopt.optim.stage import Idle
-from fnopt.params.paths import Arrays
+from fnopt.optim.hyper import Hyperparameters, Scalar, is_zero
+from fnopt.optim.stage import Idle, Slots
 from fnopt.rules.roots import sqrt
 
 _TOLERANCE = 1e-5  # Of the distance that a row coasts. Bias correction in float32 errs by as much.
 _WIDTHS = (4, 6, 8, 10, 12, 16, 20, 24, 32, 40, 48)
 
 
-def decoupled_decay(values: Mapping[str, Any]) -> Callable[[Any], Any] | None:
-    return None if is_zero(values["weight_decay"]) else lambda now: now["lr"] * now["weight_decay"]
+def decoupled_decay(values: Hyperparameters) -> Callable[[Hyperparameters], Scalar] | None:
+    """`Idle.shrink` for the weight decay of AdamW and Lion."""
+    return None if is_zero(values["weight_decay"]) else lambda context: context["lr"] * context["weight_decay"]
 
 
 def coasting(
-    direction: Callable[[Arrays], jax.Array],
-    distance: Callable[[Any, jax.Array], jax.Array],
-    fade: Mapping[str, Any],
-    shrink: Callable[[Any], Any] | None = None,
-    constants: tuple[Any, ...] = (),
+    direction: Callable[[Slots], jax.Array],
+    distance: Callable[[Hyperparameters, jax.Array], jax.Array],
+    fade: Mapping[str, Scalar],
+    shrink: Callable[[Hyperparameters], Scalar] | None = None,
+    constants: tuple[Scalar, ...] = (),
 ) -> Idle:
     """An idle step of `param -= distance(hyperparameters, age) * direction(slots)`."""
     return Idle(
         fade=fade,
         shrink=shrink,
         width=1,
-        push=lambda now, age, anchor: distance(now, age)[:, None],
+        push=lambda context, age, anchor: distance(context, age)[:, None],
         drift=lambda weights, anchor, slots: -weights[0] * direction(slots),
         constants=constants,
     )
@@ -46,9 +45,9 @@ def adam_coasting(
     b1: float,
     b2: float,
     eps: float,
-    numerator: Callable[[Any, jax.Array], jax.Array],
-    correction: Callable[[jax.Array], Any],
-    shrink: Callable[[Any], Any] | None,
+    numerator: Callable[[Hyperparameters, jax.Array], jax.Array],
+    correction: Callable[[jax.Array], Scalar],
+    shrink: Callable[[Hyperparameters], Scalar] | None,
 ) -> Idle | str:
     """An idle step of `param -= numerator * mu / (sqrt(nu * b2**age / correction(count)) + eps)`.
 
@@ -71,21 +70,21 @@ def adam_coasting(
     shares, to_series = _interpolation(width, roots)
     typical = _typical_age(b1, b2)
 
-    def push(now: Any, age: jax.Array, anchor: jax.Array) -> jax.Array:
+    def push(context: Hyperparameters, age: jax.Array, anchor: jax.Array) -> jax.Array:
         share = shares.astype(age.dtype)[None]
-        ratio = jnp.sqrt(b2**age / correction(now["count"])) / anchor
-        at_nodes = numerator(now, age)[:, None] / ((1 - share) * ratio[:, None] + share)
+        ratio = jnp.sqrt(b2**age / correction(context["count"])) / anchor
+        at_nodes = numerator(context, age)[:, None] / ((1 - share) * ratio[:, None] + share)
         return jnp.matmul(at_nodes, to_series.astype(at_nodes.dtype), precision="highest")
 
-    def drift(series: list[jax.Array], anchor: jax.Array, slots: Arrays) -> jax.Array:
+    def drift(series: list[jax.Array], anchor: jax.Array, slots: Slots) -> jax.Array:
         inverse = 1 / (sqrt(slots["nu"]) * anchor + eps)
         variable = eps * inverse
         for _ in range(roots):
             variable = jnp.sqrt(variable)
         return -slots["mu"] * inverse * _clenshaw(series, 2 * variable - 1)
 
-    def anchor(now: Any) -> jax.Array:
-        return jnp.sqrt(b2**typical / correction(now["count"] - 1 + typical))
+    def anchor(context: Hyperparameters) -> jax.Array:
+        return jnp.sqrt(b2**typical / correction(context["count"] - 1 + typical))
 
     return Idle(
         fade={"mu": b1, "nu": b2}, shrink=shrink, width=width, push=push, drift=drift, anchor=anchor, constants=(eps,)
@@ -93,6 +92,7 @@ def adam_coasting(
 
 
 def _typical_age(b1: float, b2: float) -> float:
+    """The time constant of an idle row's steps, which shrink by `b1 / sqrt(b2)` each."""
     return 1 / (1 - b1 / math.sqrt(b2))
 
 
@@ -103,6 +103,7 @@ def _interpolation(width: int, roots: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _clenshaw(series: list[jax.Array], x: jax.Array) -> jax.Array:
+    """Evaluate a Chebyshev series at `x`."""
     nearer, further = series[-1], 0
     for coefficient in series[-2:0:-1]:
         nearer, further = coefficient + 2 * x * nearer - further, nearer

@@ -10,11 +10,15 @@ import jax.numpy as jnp
 from fnopt.optim import hyper
 from fnopt.optim.hyper import Rate, Scalar, number
 from fnopt.optim.optimizer import Optimizer
-from fnopt.rules.adam import adam_formula, corrected_mean, decayed
+from fnopt.optim.stage import Mask
+from fnopt.rules.adam import adam_formula, corrected_mean, with_decay
+from fnopt.rules.formula import Updated
 from fnopt.rules.roots import sqrt
 from fnopt.rules.rule import Options, builtin_rule
 
 Coefficients = tuple[float, float, float]
+_Checked = tuple[Any, ...]
+"""Three coefficients for all iterations, or a tuple of three for each."""
 
 _STANDARD = (3.4445, -4.7750, 2.0315)
 _PRESETS = {
@@ -34,7 +38,7 @@ def _norm(x: jax.Array) -> jax.Array:
 
 
 # What a wide matrix is divided by, so that no singular value is above 1.
-_PRECONDITIONINGS: dict[str, Callable[[jax.Array, Any], jax.Array]] = {
+_PRECONDITIONINGS: dict[str, Callable[[jax.Array, Scalar], jax.Array]] = {
     "frobenius": lambda x, eps: _norm(x) + eps,
     "spectral": lambda x, eps: jnp.linalg.matrix_norm(x, keepdims=True, ord=2) + eps,
     "aol": lambda x, eps: sqrt(jnp.maximum(abs(x @ x.mT).sum(-1, keepdims=True), 1e-8)),
@@ -42,22 +46,22 @@ _PRECONDITIONINGS: dict[str, Callable[[jax.Array, Any], jax.Array]] = {
 }
 
 
-def _orthogonalize(x: jax.Array, coefficients: Any, steps: int, preconditioning: str, eps: Any) -> jax.Array:
+def _orthogonalize(x: jax.Array, coefficients: _Checked, steps: int, preconditioning: str, eps: Scalar) -> jax.Array:
     """Push the singular values of each matrix towards 1 by Newton-Schulz iteration."""
     if x.shape[-2] > x.shape[-1]:
         return _orthogonalize(x.mT, coefficients, steps, preconditioning, eps).mT
 
-    def iterate(x: jax.Array, own: Any) -> tuple[jax.Array, None]:
-        a, b, c = coefficients if own is None else own
+    def iterate(x: jax.Array, of_this_step: jax.Array | None) -> tuple[jax.Array, None]:
+        a, b, c = coefficients if of_this_step is None else of_this_step
         gram = x @ x.mT
         return a * x + (b * gram + c * gram @ gram) @ x, None
 
-    each = jnp.asarray(coefficients, x.dtype) if isinstance(coefficients[0], tuple) else None
+    per_step = jnp.asarray(coefficients, x.dtype) if isinstance(coefficients[0], tuple) else None
     x = x / _PRECONDITIONINGS[preconditioning](x, eps)
-    return jax.lax.scan(iterate, x, each, length=steps if each is None else None)[0]
+    return jax.lax.scan(iterate, x, per_step, length=steps if per_step is None else None)[0]
 
 
-def _checked_coefficients(given: Any, steps: int) -> Any:
+def _checked_coefficients(given: object, steps: int) -> _Checked:
     found: Any = _PRESETS.get(given, ()) if isinstance(given, str) else given
     shape = jnp.asarray(found).shape
     if shape == (3,):
@@ -67,7 +71,7 @@ def _checked_coefficients(given: Any, steps: int) -> Any:
             f"muon needs three ns_coeffs, three for each of at most ns_steps={steps} steps, or one of "
             f"{list(_PRESETS)}, but got {given!r}."
         )
-    return tuple(_checked_coefficients(own, steps) for own in found)
+    return tuple(_checked_coefficients(triple, steps) for triple in found)
 
 
 @builtin_rule(
@@ -80,29 +84,29 @@ def _muon(
     param: jax.Array,
     grad: jax.Array,
     mu: jax.Array,
-    nu: Any,
+    nu: jax.Array | None,
     *,
-    lr: Any,
+    lr: Scalar,
     count: jax.Array,
-    ns_coeffs: Any,
+    ns_coeffs: _Checked,
     ns_steps: int,
-    beta: Any,
-    eps: Any,
-    weight_decay: Any,
+    beta: Scalar,
+    eps: Scalar,
+    weight_decay: Scalar,
     nesterov: bool,
-    adam_b1: Any,
-    adam_b2: Any,
-    adam_eps_root: Any,
-    adam_weight_decay: Any,
+    adam_b1: Scalar,
+    adam_b2: Scalar,
+    adam_eps_root: Scalar,
+    adam_weight_decay: Scalar,
     adaptive: bool = False,
     preconditioning: str = "frobenius",
-    adam_learning_rate: Any = None,
-    consistent_rms: Any = None,
-) -> Any:
+    adam_learning_rate: Scalar | None = None,
+    consistent_rms: Scalar | None = None,
+) -> Updated:
     if nu is not None:
-        own = {"b1": adam_b1, "b2": adam_b2, "eps_root": adam_eps_root, "weight_decay": adam_weight_decay}
+        adam = {"b1": adam_b1, "b2": adam_b2, "eps_root": adam_eps_root, "weight_decay": adam_weight_decay}
         lr = lr if adam_learning_rate is None else adam_learning_rate
-        return adam_formula.function(param, grad, mu, nu, lr=lr, count=count, eps=eps, nesterov=nesterov, **own)
+        return adam_formula.function(param, grad, mu, nu, lr=lr, count=count, eps=eps, nesterov=nesterov, **adam)
     mu = beta * mu + (1 - beta) * grad
     mean = corrected_mean(mu, grad, beta, count, nesterov)
     step = _orthogonalize(mean, ns_coeffs, ns_steps, preconditioning, eps)
@@ -113,7 +117,7 @@ def _muon(
         step *= math.sqrt(max(1, outputs / inputs))
     else:
         step *= math.sqrt(max(inputs, outputs)) * consistent_rms
-    return param - lr * decayed(step, param, weight_decay), mu, None
+    return param - lr * with_decay(step, param, weight_decay), mu, None
 
 
 def muon(
@@ -123,7 +127,7 @@ def muon(
     beta: Scalar = 0.95,
     eps: Scalar = 1e-8,
     weight_decay: Rate = 0.0,
-    weight_decay_mask: Any = None,
+    weight_decay_mask: Mask | None = None,
     *,
     nesterov: bool = True,
     adaptive: bool = False,

@@ -1,20 +1,20 @@
 """Rules that divide by the root of a running mean of squared gradients."""
 
-from collections.abc import Mapping
-from typing import Any, Unpack
+from typing import Unpack
 
 import jax
 import jax.numpy as jnp
 
-from fnopt.optim.hyper import Rate, Scalar, flags, is_known, is_zero, number, rate
+from fnopt.optim.hyper import Hyperparameters, Rate, Scalar, flags, is_known, is_zero, number, rate
 from fnopt.optim.optimizer import Optimizer
-from fnopt.optim.stage import Idle
+from fnopt.optim.stage import Idle, Mask
+from fnopt.rules.formula import SlotValues, Updated
 from fnopt.rules.roots import inverse_sqrt, sqrt
 from fnopt.rules.rule import Options, builtin_rule
 from fnopt.rules.sgd import checked_momentum, momentum_idle, velocity_slot, with_momentum
 
 
-def _rmsprop_slots(param: jax.Array, values: Mapping[str, Any]) -> dict[str, Any]:
+def _rmsprop_slots(param: jax.Array, values: Hyperparameters) -> SlotValues:
     return {
         "nu": values["initial_scale"],
         "mu": 0.0 if values["centered"] else None,
@@ -22,9 +22,9 @@ def _rmsprop_slots(param: jax.Array, values: Mapping[str, Any]) -> dict[str, Any
     }
 
 
-def _rmsprop_idle(values: Mapping[str, Any]) -> Idle:
-    fade: dict[str, Any] = dict.fromkeys(("nu", "mu") if values["centered"] else ("nu",), values["decay"])
-    return momentum_idle(values, rate_inside=True, fade=fade)
+def _rmsprop_idle(values: Hyperparameters) -> Idle:
+    fade: dict[str, Scalar] = dict.fromkeys(("nu", "mu") if values["centered"] else ("nu",), values["decay"])
+    return momentum_idle(values, lr_in_velocity=True, fade=fade)
 
 
 @builtin_rule(init=_rmsprop_slots, idle=_rmsprop_idle)
@@ -32,24 +32,24 @@ def _rmsprop(
     param: jax.Array,
     grad: jax.Array,
     nu: jax.Array,
-    mu: Any,
-    velocity: Any,
+    mu: jax.Array | None,
+    velocity: jax.Array | None,
     *,
-    lr: Any,
+    lr: Scalar,
     count: jax.Array,
-    decay: Any,
-    eps: Any,
-    initial_scale: Any,
+    decay: Scalar,
+    eps: Scalar,
+    initial_scale: Scalar,
     eps_in_sqrt: bool,
     centered: bool,
-    momentum: Any,
+    momentum: Scalar | None,
     nesterov: bool,
     bias_correction: bool,
-) -> Any:
+) -> Updated:
     correction = 1 - decay**count if bias_correction else 1
     nu = decay * nu + (1 - decay) * grad**2
     variance = nu / correction
-    if centered:
+    if mu is not None:  # The slot exists if `centered`.
         mu = decay * mu + (1 - decay) * grad
         variance = jnp.maximum(variance - (mu / correction) ** 2, 0)  # Rounding can take it below zero.
     scaled = grad * inverse_sqrt(variance + eps) if eps_in_sqrt else grad / (sqrt(variance) + eps)
@@ -92,7 +92,7 @@ def rmsprop(
     return _rmsprop.build("rmsprop", lr, values, **options)
 
 
-def _adadelta_idle(values: Mapping[str, Any]) -> Idle | str:
+def _adadelta_idle(values: Hyperparameters) -> Idle | str:
     if not is_zero(values["weight_decay"]):
         return "its weight_decay is added to the gradient (fnopt.weight_decay has one)"
     return Idle(fade={"nu": values["rho"], "delta": values["rho"]})
@@ -105,11 +105,11 @@ def _adadelta(
     nu: jax.Array,
     delta: jax.Array,
     *,
-    lr: Any,
-    rho: Any,
-    eps: Any,
-    weight_decay: Any,
-) -> Any:
+    lr: Scalar,
+    rho: Scalar,
+    eps: Scalar,
+    weight_decay: Scalar,
+) -> Updated:
     grad = grad if is_zero(weight_decay) else grad + weight_decay * param
     nu = rho * nu + (1 - rho) * grad**2
     step = jnp.sqrt(delta + eps) / jnp.sqrt(nu + eps) * grad
@@ -121,7 +121,7 @@ def adadelta(
     rho: Scalar = 0.9,
     eps: Scalar = 1e-6,
     weight_decay: Rate = 0.0,
-    weight_decay_mask: Any = None,
+    weight_decay_mask: Mask | None = None,
     **options: Unpack[Options],
 ) -> Optimizer:
     """Adadelta (Zeiler, 2012), as `optax.adadelta`.

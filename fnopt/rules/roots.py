@@ -4,8 +4,6 @@ A row that no batch has touched has zero slots. The infinite slope of a root the
 every hyperparameter into NaN, so it is taken to be zero.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
@@ -16,7 +14,7 @@ def sqrt(x: jax.Array) -> jax.Array:
 
 
 @sqrt.defjvp
-def _sqrt_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _sqrt_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
     return sqrt(*primals), tangents[0] * (0.5 * inverse_sqrt(*primals))
 
 

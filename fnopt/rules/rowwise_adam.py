@@ -1,27 +1,26 @@
 """Adam with one second moment for each row."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any, Unpack
+from typing import Unpack
 
 import jax
 import jax.numpy as jnp
 
 from fnopt.engine.indexing import along_rows
-from fnopt.optim.hyper import Rate, Scalar, is_zero
+from fnopt.optim.hyper import Hyperparameters, Rate, Scalar, is_zero
 from fnopt.optim.optimizer import Optimizer
-from fnopt.optim.stage import Idle
-from fnopt.params.paths import Arrays
+from fnopt.optim.stage import Idle, Slots
 from fnopt.rules.adam import adam_idle, checked_betas
+from fnopt.rules.formula import SlotValues, Updated
 from fnopt.rules.roots import sqrt
 from fnopt.rules.rule import Options, builtin_rule
 
 
-def _slots(param: jax.Array, values: Mapping[str, Any]) -> dict[str, Any]:
+def _slots(param: jax.Array, values: Hyperparameters) -> SlotValues:
     return {"mu": None if is_zero(values["b1"]) else 0.0, "nu": jnp.zeros(param.shape[:1])}
 
 
-def _idle(values: Mapping[str, Any]) -> Idle | str:
+def _idle(values: Hyperparameters) -> Idle | str:
     """That of Adam, with every entry of a row given the row's `nu`."""
     if is_zero(values["b1"]):
         return Idle(fade={"nu": values["b2"]})
@@ -29,7 +28,7 @@ def _idle(values: Mapping[str, Any]) -> Idle | str:
     if isinstance(idle, str) or not (adam_drift := idle.drift):
         return idle
 
-    def drift(series: list[jax.Array], anchor: jax.Array, slots: Arrays) -> jax.Array:
+    def drift(series: list[jax.Array], anchor: jax.Array, slots: Slots) -> jax.Array:
         return adam_drift(series, anchor, slots | {"nu": along_rows(slots["nu"], slots["mu"].ndim)})
 
     return dataclasses.replace(idle, drift=drift)
@@ -37,8 +36,17 @@ def _idle(values: Mapping[str, Any]) -> Idle | str:
 
 @builtin_rule(init=_slots, span="row", idle=_idle)
 def _rowwise_adam(
-    param: jax.Array, grad: jax.Array, mu: Any, nu: jax.Array, *, lr: Any, count: jax.Array, b1: Any, b2: Any, eps: Any
-) -> Any:
+    param: jax.Array,
+    grad: jax.Array,
+    mu: jax.Array | None,
+    nu: jax.Array,
+    *,
+    lr: Scalar,
+    count: jax.Array,
+    b1: Scalar,
+    b2: Scalar,
+    eps: Scalar,
+) -> Updated:
     mu = grad if mu is None else b1 * mu + (1 - b1) * grad
     nu = b2 * nu + (1 - b2) * jnp.mean(grad**2, axis=tuple(range(1, grad.ndim)))
     rate = lr / (1 - b1**count) / (sqrt(nu / (1 - b2**count)) + eps)

@@ -2,22 +2,22 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from fnopt.optim.hyper import Scalar, is_known, number, positive
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class _Cyclical:
-    low: Any
-    high: Any
-    half_period: Any
-    gamma: Any
+    low: Scalar
+    high: Scalar
+    half_period: Scalar
+    gamma: Scalar
 
-    def __call__(self, step: Any) -> jax.Array:
+    def __call__(self, step: ArrayLike) -> jax.Array:
         step, period = jnp.asarray(step), 2 * self.half_period
         whole = is_known(period) and period == int(period) < 2**31  # Then the phase is exact at any step.
         phase = (step % int(period)).astype(float) if whole else step.astype(float) % period
@@ -28,7 +28,7 @@ class _Cyclical:
         return f"cyclical({self.low}, {self.high}, {self.half_period}, gamma={self.gamma})"
 
 
-def cyclical(low: Scalar, high: Scalar, half_period: Scalar, gamma: Scalar = 1.0) -> Callable[[Any], jax.Array]:
+def cyclical(low: Scalar, high: Scalar, half_period: Scalar, gamma: Scalar = 1.0) -> Callable[[ArrayLike], jax.Array]:
     """A triangular cycle (Smith, 2017): from `low` up to `high` in `half_period` steps, and down again.
 
         lr = low + (high - low) * (1 - abs(step / half_period % 2 - 1)) * gamma**step

@@ -1,42 +1,47 @@
 """Gradient descent, with momentum, and on the simplex."""
 
 from collections.abc import Mapping
-from typing import Any, Unpack
+from typing import Unpack
 
 import jax
 import jax.numpy as jnp
 
-from fnopt.optim.hyper import Rate, Scalar, flags, is_zero, number
+from fnopt.optim.hyper import Hyperparameters, Rate, Scalar, flags, is_zero, number
 from fnopt.optim.optimizer import Optimizer
 from fnopt.optim.stage import Idle
+from fnopt.rules.formula import SlotValues, Updated
 from fnopt.rules.idle import coasting
 from fnopt.rules.rule import Options, builtin_rule
 
 
-def checked_momentum(owner: str, momentum: Any, nesterov: bool = False) -> Any:
+def checked_momentum(owner: str, momentum: Scalar | None, nesterov: bool = False) -> Scalar | None:
     if nesterov and momentum is None:
         raise ValueError(f"{owner} has nesterov=True but no momentum. Pass one, such as momentum=0.9.")
     return None if momentum is None else number(owner, "momentum", momentum, low=0, below=1)
 
 
-def velocity_slot(param: jax.Array, values: Mapping[str, Any]) -> dict[str, Any]:
+def velocity_slot(param: jax.Array, values: Hyperparameters) -> SlotValues:
     return {"velocity": None} if is_zero(values["momentum"]) else {}
 
 
-def with_momentum(step: jax.Array, velocity: Any, momentum: Any, nesterov: bool) -> tuple[jax.Array, Any]:
-    if velocity is None:
+def with_momentum(
+    step: jax.Array, velocity: jax.Array | None, momentum: Scalar | None, nesterov: bool
+) -> tuple[jax.Array, jax.Array | None]:
+    """The step after momentum, and the new velocity. Without momentum there is no velocity."""
+    if velocity is None or momentum is None:
         return step, None
     velocity = step + momentum * velocity
     return (step + momentum * velocity if nesterov else velocity), velocity
 
 
-def momentum_idle(values: Mapping[str, Any], rate_inside: bool, fade: Mapping[str, Any]) -> Idle:
+def momentum_idle(values: Hyperparameters, lr_in_velocity: bool, fade: Mapping[str, Scalar]) -> Idle:
+    """The zero-gradient step of a rule with momentum. `fade` is for its slots other than the velocity."""
     momentum, ahead = values["momentum"], int(values["nesterov"])
     if is_zero(momentum):
         return Idle(fade=fade)
     return coasting(
         lambda slots: slots["velocity"],
-        lambda now, age: (1 if rate_inside else now["lr"]) * momentum ** (age + ahead),
+        lambda context, age: (1 if lr_in_velocity else context["lr"]) * momentum ** (age + ahead),
         fade={**fade, "velocity": momentum},
     )
 
@@ -45,13 +50,13 @@ def momentum_idle(values: Mapping[str, Any], rate_inside: bool, fade: Mapping[st
 def _sgd(
     param: jax.Array,
     grad: jax.Array,
-    velocity: Any,
+    velocity: jax.Array | None,
     *,
-    lr: Any,
-    momentum: Any,
+    lr: Scalar,
+    momentum: Scalar | None,
     nesterov: bool,
     lr_in_velocity: bool,
-) -> Any:
+) -> Updated:
     step, velocity = with_momentum(lr * grad if lr_in_velocity else grad, velocity, momentum, nesterov)
     return param - (step if lr_in_velocity else lr * step), velocity
 
@@ -87,7 +92,9 @@ def sgd(
     span=lambda ndim: "row" if ndim > 1 else "leaf",
     idle=lambda values: "it renormalizes each row at every step",
 )
-def _exponentiated_gradient(param: jax.Array, grad: jax.Array, velocity: Any, *, lr: Any, momentum: Any) -> Any:
+def _exponentiated_gradient(
+    param: jax.Array, grad: jax.Array, velocity: jax.Array | None, *, lr: Scalar, momentum: Scalar | None
+) -> Updated:
     step, velocity = with_momentum(lr * grad, velocity, momentum, nesterov=False)
     axes = tuple(range(1 if param.ndim > 1 else 0, param.ndim))
     logits = jnp.where(param == 0, -jnp.inf, jnp.log(jnp.where(param == 0, 1, param)))  # Differentiable at 0.

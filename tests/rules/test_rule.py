@@ -1,4 +1,4 @@
-"""`fnopt.rule`, and what is particular to one shipped rule."""
+"""`fnopt.rule`, and what is particular to one built-in rule."""
 
 import pickle
 

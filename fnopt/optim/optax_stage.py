@@ -2,28 +2,47 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from fnopt.optim import probe
-from fnopt.optim.stage import SCALARS, Idle, Prepared, Scope, Span, Stage, StepInputs
+from fnopt.optim.hyper import Hyperparameters
+from fnopt.optim.stage import (
+    SCALARS,
+    Applied,
+    Context,
+    ExtraArgs,
+    Idle,
+    Prepared,
+    Scope,
+    Slots,
+    Span,
+    Stage,
+    StepInputs,
+)
 from fnopt.params import paths
 from fnopt.params.paths import Arrays, PyTree
 
+if TYPE_CHECKING:
+    import optax
 
-def transformation_of(value: Any) -> Any:
+
+def transformation_of(value: Any) -> "optax.GradientTransformation | None":
     """The Optax transformation that `value` is or, like `optax.MultiSteps`, wraps. Otherwise None."""
     if hasattr(value, "gradient_transformation") and not isinstance(value, type):
         value = value.gradient_transformation()
-    return value if getattr(type(value), "_fields", ()) == ("init", "update") else None
+    is_transformation = getattr(type(value), "_fields", ()) == ("init", "update")
+    return cast("optax.GradientTransformation", value) if is_transformation else None
 
 
-def _offering_value(update: Any, *args: Any, **extra: Any) -> Any:
-    """`train_step` gives every transformation the loss, but some, such as SAM, refuse what they do not need."""
+def _with_optional_value(
+    update: Callable[..., tuple[PyTree, PyTree]], *args: PyTree, **extra: object
+) -> tuple[PyTree, PyTree]:
+    """Call `update`, and again without the loss `value` from `train_step` if it refuses that, as SAM does."""
     try:
         return update(*args, **extra)
     except TypeError as error:
@@ -32,7 +51,7 @@ def _offering_value(update: Any, *args: Any, **extra: Any) -> Any:
     return update(*args, **{key: value for key, value in extra.items() if key != "value"})
 
 
-def _couples_rows(path: str) -> ValueError:
+def _coupling_error(path: str) -> ValueError:
     return ValueError(
         f"from_optax(..., rowwise=True) governs {path!r}, but the transformation does not treat each row on its "
         "own, so a step on a few rows would give other numbers. Drop rowwise=True."
@@ -45,44 +64,45 @@ def owner_of(key: str, candidates: Iterable[str]) -> str | None:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
-class Foreign(Stage):
-    """Transforms gradients. Its state is stored flat, by path, and rebuilt into Optax's types for each call.
+class OptaxStage(Stage):
+    """Optax transformations as a gradient stage. Their state is stored flat, by path.
 
     Unless `rowwise`, it runs in `prepare` on all its leaves at once. If `rowwise`, it runs in `apply`, and
     the parts of its state that have the rows of a leaf are that leaf's slots.
     """
 
-    parts: tuple[Any, ...]
+    parts: tuple["optax.GradientTransformation", ...]
     rowwise: bool
     phase: ClassVar = "grad"
     sees_paths: ClassVar = True
     kind: str = "from_optax"
 
     @functools.cached_property
-    def _joined(self) -> Any:
+    def _joined(self) -> "optax.GradientTransformationExtraArgs":
+        """The parts as one transformation that takes extra arguments."""
         import optax
 
         parts = [optax.with_extra_args_support(part) for part in self.parts]
-        parts = [part._replace(update=functools.partial(_offering_value, part.update)) for part in parts]
+        parts = [part._replace(update=functools.partial(_with_optional_value, part.update)) for part in parts]
         return parts[0] if len(parts) == 1 else optax.chain(*parts)
 
     @functools.cached_property
-    def _trials(self) -> probe.Trials:
-        return probe.Trials(self._joined)
+    def _probe(self) -> probe.OptaxProbe:
+        return probe.OptaxProbe(self._joined)
 
     @functools.cached_property
-    def as_rule(self) -> "Foreign":
-        return ForeignRule(name=self.name, parts=self.parts, rowwise=self.rowwise)
+    def as_rule(self) -> "OptaxStage":
+        return OptaxRule(name=self.name, parts=self.parts, rowwise=self.rowwise)
 
-    def arguments(self) -> Mapping[str, Any]:
+    def arguments(self) -> Hyperparameters:
         return {"rowwise": self.rowwise}
 
     def span(self, ndim: int) -> Span:
         return "element" if self.rowwise else "leaf"
 
     @property
-    def doubt(self) -> str | None:
-        if not (self.rowwise and self._trials.accumulates):
+    def warning(self) -> str | None:
+        if not (self.rowwise and self._probe.accumulates):
             return None
         return (
             "holds optax.MultiSteps with rowwise=True, which gives wrong steps on a table: a row's gradient is held "
@@ -93,17 +113,17 @@ class Foreign(Stage):
         return "an Optax transformation is opaque"
 
     def verify(self, path: str, param: jax.ShapeDtypeStruct, packed: bool) -> None:
-        if self.rowwise and self._trials.is_row_by_row is False:
-            raise _couples_rows(path)
-        if packed and not self._trials.ignores_shapes:
+        if self.rowwise and self._probe.is_row_by_row is False:
+            raise _coupling_error(path)
+        if packed and not self._probe.ignores_shapes:
             raise ValueError(
                 f"An Optax transformation that depends on the shapes or paths of the arrays governs the packed "
                 f"buffer {path!r}. Pack only a subtree, and give that an element-wise optimizer with by_path."
             )
 
-    def misdirection(self) -> str | None:
+    def sign_error(self) -> str | None:
         """What is wrong if the transformation, where it stands, would make the parameters climb the loss."""
-        gains = self._trials.gains
+        gains = self._probe.gains
         if gains is None or np.allclose(gains, -1):  # A bare change of sign is how one maximizes.
             return None
         if self.phase == "rule" and (gains > 0).all():
@@ -117,7 +137,10 @@ class Foreign(Stage):
         state = paths.flatten(self._joined.init(tree))[0]
         return {key: jnp.array(value, jnp.asarray(value).dtype) for key, value in state.items()}
 
-    def _update(self, scope: Scope, params: Arrays, grads: Arrays, flat: Arrays, extra: Any) -> tuple[Arrays, Arrays]:
+    def _update(
+        self, scope: Scope, params: Arrays, grads: Arrays, flat: Arrays, extra: ExtraArgs
+    ) -> tuple[Arrays, Arrays]:
+        """Optax's `update`, with every tree given and returned as a dict by path."""
         transformation, tree = self._joined, scope.as_tree(params)
         keys, structure = paths.flatten(jax.eval_shape(transformation.init, tree))
         state = paths.unflatten(structure, {key: flat[key] for key in keys})
@@ -142,13 +165,14 @@ class Foreign(Stage):
         state = self._fresh(scope.as_tree({path: param}))
         if not param.ndim:
             return state
+        # What grows with the parameter is a slot, and what does not is a scalar.
         longer = jax.ShapeDtypeStruct((len(param) + 1, *param.shape[1:]), param.dtype)
         other = jax.eval_shape(self._fresh, scope.as_tree({path: longer}))
         scalars = {key: value for key, value in state.items() if other[key].shape == value.shape}
         slots = {key: value for key, value in state.items() if key not in scalars}
         shared = any(paths.is_trainable(value) and value.size > 1 for value in scalars.values())
         if shared or any(other[key].shape != (len(param) + 1, *value.shape[1:]) for key, value in slots.items()):
-            raise _couples_rows(path)
+            raise _coupling_error(path)
         return slots | {SCALARS: scalars}
 
     def prepare(self, shared: Arrays, inputs: StepInputs) -> Prepared:
@@ -162,7 +186,7 @@ class Foreign(Stage):
             state |= {key: old for key, old in shared["optax"].items() if owner_of(key, scope.params) in paused}
         return Prepared(context | {"updates": updates}, {**shared, "optax": state})
 
-    def prepare_leaf(self, path: str, context: Any, scalars: Arrays) -> tuple[Any, Arrays]:
+    def prepare_leaf(self, path: str, context: Context, scalars: Slots) -> tuple[Context, Slots]:
         context = {**context, "path": path, SCALARS: scalars}
         if not scalars:
             return context, scalars
@@ -172,7 +196,7 @@ class Foreign(Stage):
         _, state = self._update(scope, row, row, self._fresh(scope.as_tree(row)) | scalars, context["extra"])
         return context, {key: state[key] for key in scalars}
 
-    def apply(self, param: jax.Array, grad: Any, slots: Arrays, context: Any) -> tuple[jax.Array, Any, Arrays]:
+    def apply(self, param: jax.Array, grad: jax.Array, slots: Slots, context: Context) -> Applied:
         path = context["path"]
         if not self.rowwise:
             return param, context["updates"][path], slots
@@ -181,11 +205,11 @@ class Foreign(Stage):
         return param, updates[path], {key: state[key] for key in slots}
 
 
-class ForeignRule(Foreign):
+class OptaxRule(OptaxStage):
     """A leaf's last transformation, whose output is added to the parameter."""
 
     phase: ClassVar = "rule"
 
-    def apply(self, param: jax.Array, grad: Any, slots: Arrays, context: Any) -> tuple[jax.Array, Any, Arrays]:
+    def apply(self, param: jax.Array, grad: jax.Array, slots: Slots, context: Context) -> Applied:
         param, update, slots = super().apply(param, grad, slots, context)
         return (param + context["lr_scale"] * update).astype(param.dtype), grad, slots
