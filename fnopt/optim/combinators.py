@@ -177,9 +177,8 @@ def exact(opt: OptimizerLike, *, warn: bool = True) -> Optimizer:
     """Make stages act on every row at every step, as a dense optimizer does, at the cost of the rows touched.
 
     What they would have done to the other rows is applied when those are next read. So stored tables lag:
-    take gradients with `train_step` or `opt.value_and_grad`, and evaluate or export
-    `opt.settled`, and call `opt.settle` before editing. A stage that has no closed form is run densely, with a
-    warning unless `warn` is off.
+    take gradients with `train_step` or `opt.value_and_grad`, evaluate or export `opt.settled`, and call
+    `opt.settle` before editing. A stage that has no closed form is run densely, with a warning unless `warn` is off.
 
     >>> import fnopt, jax.numpy as jnp
     >>> opt = exact(fnopt.sgd(1.0, momentum=0.5))

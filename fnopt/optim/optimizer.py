@@ -314,12 +314,12 @@ class Optimizer:
         self._warn_if_dense(planned.plan, sparse)
         _warn_if_bfloat16_is_slow(planned.plan, state, sparse)
 
-        def form(leaf: Leaf, grad: jax.Array | Rows, array: jax.Array) -> gradients.LeafGradient:
+        def converted(leaf: Leaf, grad: jax.Array | Rows, array: jax.Array) -> gradients.LeafGradient:
             if planned.plan.outer:  # How to step is chosen later, for the mean.
                 return gradients.trained_part(leaf, grad, shard_axes(array))
             return gradients.leaf_gradient(leaf, grad, array, state, shard_axes(array))
 
-        return {path: form(planned.plan.leaves[path], grad, planned.arrays[path]) for path, grad in given.items()}
+        return {path: converted(planned.plan.leaves[path], grad, planned.arrays[path]) for path, grad in given.items()}
 
     def _apply(self, planned: PlannedParams, state: State, given: Arrays, extra: ExtraArgs) -> tuple[PyTree, State]:
         """The second half of `update`. Functions among `extra` are closed over, since they cannot be traced."""

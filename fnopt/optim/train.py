@@ -46,7 +46,7 @@ def train_step(
             their gradients. Keyword arguments are passed whole, and a positional random key is folded with
             the slice's number. Floating-point scalars in `aux` are averaged, and its other arrays stacked.
         sparse: Paths whose gradients must be `Rows`. A dense one raises and names the cause, and one that
-            the loss does not use rests.
+            the loss does not use gets `Rows` with no ids.
         dense: Paths whose gradients are to be arrays in any case, without a warning.
         carry: The loss's `aux` is the new value of its first argument after `params`, such as batch
             statistics and random streams. Microbatches then hand it from one slice to the next.

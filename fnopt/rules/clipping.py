@@ -41,7 +41,7 @@ class _ClipByGlobalNorm(Stage):
 def clip_by_global_norm(max_norm: Scalar, *, name: str | None = None) -> Optimizer:
     """Scale the gradients down together if their joint norm exceeds `max_norm`.
 
-    The norm covers the unfrozen leaves that this stage governs. If it is not finite, the step is counted as
+    The norm covers the unfrozen leaves that this stage applies to. If it is not finite, the step is counted as
     non-finite and its gradients are NaN: add `skip_nonfinite` to survive that.
 
     >>> import fnopt
