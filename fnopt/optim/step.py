@@ -85,7 +85,7 @@ def update(
     }
     guards = [label for label, stage in plan.stages.items() if stage.phase == "guard"]
     verdicts, shared = health.judge(plan, guards, square_sums, state)
-    for label in plan.stages.keys() - shared.keys():
+    for label in (label for label in plan.stages if label not in guards):
         should_step = health.should_step([plan.leaves[path] for path in plan.members[label]], verdicts)
         shared[label] = leaves.select(should_step, prepared[label].shared, state.stages[label])
 

@@ -116,3 +116,14 @@ def test_check_sees_a_gradient_that_a_rules_slot_ignores():
 def test_an_entry_that_was_infinite_before_stops_no_step():
     opt, w = skip_nonfinite(fnopt.sgd(1.0)), np.float32([[-np.inf, 0]])
     assert opt.update(w, Rows([0], jnp.ones((1, 2)), 1), opt.init(w))[0].tolist() == [[-np.inf, -1]]
+
+
+def test_the_program_does_not_depend_on_the_hashes_of_stage_names():
+    """Those differ between processes, which would then miss the compilation cache."""
+
+    def program(prefix):
+        averages = (fnopt.average(name=f"{prefix}{i}") for i in range(6))
+        opt, w = fnopt.skip_nonfinite(fnopt.chain(fnopt.sgd(0.1), *averages)), jax.ShapeDtypeStruct((2,), "float32")
+        return str(jax.make_jaxpr(opt.update)(w, w, jax.eval_shape(opt.init, w)))
+
+    assert program("a") == program("b")
