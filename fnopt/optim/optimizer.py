@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from fnopt import compat
 from fnopt.engine import backend
-from fnopt.engine.mesh import automatic, mesh_of, shard_axes
+from fnopt.engine.mesh import auto_partitioned, mesh_of, shard_axes
 from fnopt.optim import accumulation, gradients, health, nodes, pending, step
 from fnopt.optim.hyper import Scalar, number
 from fnopt.optim.initial import initial_state
@@ -23,6 +23,7 @@ from fnopt.optim.sharding import InPlace, state_shardings
 from fnopt.optim.stage import Averaging, ExtraArgs, Metrics, Shared, Stage
 from fnopt.optim.state import State, check_layout, fresh, require_state
 from fnopt.params import dicts, paths
+from fnopt.params.displayable import Displayable
 from fnopt.params.pages import prefer_huge_pages
 from fnopt.params.paths import Arrays, Pattern, PyTree
 from fnopt.params.static import Jitted, hide
@@ -60,17 +61,17 @@ class PlannedParams(NamedTuple):
     def read(self, operation: Callable[..., Arrays], params: PyTree, state: State) -> PyTree:
         """Apply an operation of `step` that returns a new array for each in `params`, trained or not."""
         everything = paths.arrays(params)
-        return self.tree(automatic(functools.partial(operation, self.plan), everything)(everything, state))
+        return self.tree(auto_partitioned(functools.partial(operation, self.plan), everything)(everything, state))
 
     def run(self, operation: Callable[..., tuple[Arrays, State]], state: State, *args: PyTree) -> tuple[PyTree, State]:
         """Apply an operation of `step` that returns new arrays and a new state."""
-        arrays, state = automatic(functools.partial(operation, self.plan), (self.arrays, state))(
+        arrays, state = auto_partitioned(functools.partial(operation, self.plan), (self.arrays, state))(
             self.arrays, state, *args
         )
         return self.tree(arrays), state
 
 
-class Optimizer:
+class Optimizer(Displayable):
     """An immutable description of how to update parameters. All that changes is in the state.
 
     Rules such as `adam`, stages such as `clip_by_global_norm` and combinators such as `chain` return one.

@@ -15,8 +15,8 @@ from numpy.typing import ArrayLike
 
 from fnopt.engine import backend
 from fnopt.engine.indexing import along_rows, at
-from fnopt.engine.mesh import ShardAxes, automatic, mesh_of, replicate, shard_axes, take_rows
-from fnopt.engine.program import RowGradient, RowProgram, Terms
+from fnopt.engine.mesh import ShardAxes, auto_partitioned, mesh_of, replicate, shard_axes, take_rows
+from fnopt.engine.program import LookupGradient, RowGradient, RowProgram
 from fnopt.optim import ledger as ledgers
 from fnopt.optim.accumulator import Accumulator
 from fnopt.optim.plan import LeafStage, Plan
@@ -62,7 +62,9 @@ class ResetRows:
             planned = plan_for_state(params, state, "reset_rows")
             arrays = planned.arrays | (tables := _tables(planned.leaves, pattern))
             for path, table in tables.items():
-                run = automatic(functools.partial(_reset, planned.plan, path, shard_axes(table)), (arrays, state))
+                run = auto_partitioned(
+                    functools.partial(_reset, planned.plan, path, shard_axes(table)), (arrays, state)
+                )
                 arrays, state = run(arrays, state, *arguments)
             return planned.tree(arrays), state
 
@@ -190,7 +192,7 @@ def _in_chunks(
     def write(chunk: int | jax.Array, arrays: list[jax.Array]) -> list[jax.Array]:
         places = jnp.minimum(chunk * size + jnp.arange(size, dtype=jnp.int32), len(ids) - 1)
         chunk_ids = take_rows(ids, places)
-        terms = Terms(
+        terms = LookupGradient(
             _last_of_each(chunk_ids)[:, None], replicate(source(chunk_ids, places).astype(dtype), mesh_of(arrays))
         )
         return list(

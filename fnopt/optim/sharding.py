@@ -7,7 +7,7 @@ import jax
 import jax.core
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
 
-from fnopt.engine.mesh import knowing, on_auto_axes
+from fnopt.engine.mesh import on_auto_axes, record_shardings
 from fnopt.optim.optax_stage import owner_of
 from fnopt.optim.stage import SCALARS
 from fnopt.optim.state import State
@@ -73,7 +73,7 @@ def _with_known_shardings(
 ) -> Callable[..., PyTree]:
     @functools.wraps(function)
     def placed(params: PyTree, state: State, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
-        with knowing(zip(dicts.flatten((params, state))[0], shardings)):
+        with record_shardings(zip(dicts.flatten((params, state))[0], shardings)):
             return function(params, state, *args, **kwargs)
 
     return placed

@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fnopt import compat
 from fnopt.optim import ledger as ledgers
 from fnopt.optim.ledger import Ledger
 from fnopt.optim.plan import Leaf, Plan
 from fnopt.optim.stage import SCALARS, Metrics, Slots
-from fnopt.params import paths
+from fnopt.params import displayable, paths
 from fnopt.params.paths import Arrays, PyTree
 from fnopt.params.static import holds_only_arrays
 
@@ -32,6 +33,13 @@ class State(NamedTuple):
     slots: dict[str, dict[str, Arrays]]
     ledgers: dict[str, Ledger]
     log: Metrics
+
+    # A NamedTuple cannot inherit these from `Displayable`.
+    _repr_html_ = displayable.as_html
+    __treescope_repr__ = displayable.as_treescope
+
+    def __repr__(self) -> str:
+        return displayable.as_text(self)
 
 
 holds_only_arrays(State)
@@ -141,4 +149,4 @@ def _as_weak_as(new: jax.Array, old: jax.Array) -> jax.Array:
     """`jnp.full(shape, 0.5)` is weakly typed. If it came back strongly typed, the next step would recompile."""
     if not jax.typeof(old).weak_type:
         return new
-    return jax.lax.convert_element_type_p.bind(new, new_dtype=new.dtype, weak_type=True, sharding=None)
+    return compat.with_weak_type(new, True)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.core import Tracer
 
 from fnopt.params import paths, statistics
+from fnopt.params.displayable import Displayable
 from fnopt.params.packed import is_packed, open_packed
 from fnopt.params.paths import Pattern, PyTree
 
@@ -73,7 +74,7 @@ class ArraySummary:
         return None if self.norm is None else self.norm / math.sqrt(max(self.size - self.nonfinite, 1))
 
 
-class Summary(Mapping[str, ArraySummary]):
+class Summary(Mapping[str, ArraySummary], Displayable):
     """What `summary` returns: an immutable mapping from path to `ArraySummary` that prints as a table."""
 
     __slots__ = ("_arrays",)
@@ -98,7 +99,7 @@ class Summary(Mapping[str, ArraySummary]):
 
     def totals(self) -> str:
         """The line under the table."""
-        return f"{_count(len(self), 'array')}, {_count(self.size, 'value')}, {format_bytes(self.bytes)}"
+        return f"{counted(len(self), 'array')}, {counted(self.size, 'value')}, {format_bytes(self.bytes)}"
 
     def __getitem__(self, path: str) -> ArraySummary:
         return self._arrays[path]
@@ -188,7 +189,8 @@ def _summarize(leaf: Any) -> ArraySummary:
     return dataclasses.replace(result, norm=norm, min=low, max=high) if low <= high else result
 
 
-def _count(number: int, noun: str) -> str:
+def counted(number: int, noun: str) -> str:
+    """A number with its noun, such as `1 row` or `2,000 rows`."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
