@@ -2,9 +2,9 @@
 
 Run with `python -m benchmarks.fasttext WORDNET_DIR`.
 
-Both train skip-grams of width 64 on 4- and 5-grams, with four words on each side, for the same number of pairs. The scores
-are Spearman's correlation with people's ratings in WordSim-353 (Finkelstein et al., 2002) and SimLex-999 (Hill et al.,
-2015), which gensim ships.
+Both train skip-grams of width 64 on 4- and 5-grams, with four words on each side, for the same number of pairs. The
+scores are Spearman's correlation with people's ratings in WordSim-353 (Finkelstein et al., 2002) and SimLex-999 (Hill
+et al., 2015), which gensim ships.
 """
 
 import argparse

@@ -1,9 +1,10 @@
 """Link prediction on WordNet's graph: filtered MRR against training time, in fnopt, Optax and PyKEEN.
 
-Run with `python -m benchmarks.link_prediction WORDNET_DIR`, after `pip install pykeen`.
+Run with `python -m benchmarks.link_prediction WORDNET_DIR`.
 
-The model is DistMult (Yang et al., 2015) with entities of unit length, a margin loss and Adagrad. The peers start from the
-same tables and are scored by the same code. A row with no gradient stays as it is, so all of them run one algorithm.
+The model is DistMult (Yang et al., 2015) with entities of unit length, a margin loss and Adagrad. The peers start from
+the same tables and are scored by the same code. A row with no gradient stays as it is, so all of them run one
+algorithm.
 """
 
 import argparse
@@ -127,7 +128,7 @@ def train_pykeen(tables, triples, batch_size, finished, sparse=False):
         optimizer_kwargs={"lr": RATE, "eps": EPS},
         automatic_memory_optimization=False,
     )
-    loop.train(factory, num_epochs=10**6, batch_size=batch_size, drop_last=True, use_tqdm=False, callbacks=Score())
+    loop.train(factory, 10**6, batch_size, drop_last=True, use_tqdm=False, pin_memory=False, callbacks=Score())
 
 
 PEERS = {
@@ -169,7 +170,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("wordnet", type=Path, help="the folder of WordNet's data files")
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
-    parser.add_argument("--epochs", nargs="+", type=int, default=[3, 10, 20], help="score after each of these")
+    parser.add_argument("--epochs", nargs="+", type=int, default=[1, 3, 10], help="score after each of these")
     parser.add_argument("--batch", type=int, default=1024)
     args = parser.parse_args()
     triples = read_triples(args.wordnet)

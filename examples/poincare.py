@@ -10,10 +10,10 @@ distances are one matrix product. To suit that, the rate is higher and decays, a
 
 import argparse
 import functools
+import itertools
 import time
 from pathlib import Path
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -30,7 +30,7 @@ def read_lineages(folder, root=None):
     for line in (folder / "data.noun").read_text().splitlines():
         if not line.startswith(" "):  # The licence is indented.
             fields = line.partition("|")[0].split()
-            parents[fields[0]] = [target for pointer, target in zip(fields, fields[1:]) if pointer in ("@", "@i")]
+            parents[fields[0]] = [target for pointer, target in itertools.pairwise(fields) if pointer in ("@", "@i")]
             senses += fields[:1] * (root in fields[4 : 4 + 2 * int(fields[3], 16) : 2])
 
     @functools.cache
