@@ -29,7 +29,8 @@ def read_glosses(folder):
     for part in ("noun", "verb", "adj", "adv"):
         for line in (folder / f"data.{part}").read_text().splitlines():
             if not line.startswith(" "):
-                fields, gloss = line.split(" | ", 1)[0].split(), line.partition(" | ")[2]
+                header, _, gloss = line.partition(" | ")
+                fields = header.split()
                 text += [*fields[4 : 4 + 2 * int(fields[3], 16) : 2], gloss]
     return corpus.tokenize(" ".join(text))
 

@@ -26,27 +26,27 @@ _REPLACED = "update/replaced"  # Where a stage changed an entry in another way, 
 
 def updates_of(opt: Optimizer, params: PyTree, state: State, grads: PyTree, /, **extra: Any) -> tuple[PyTree, State]:
     """As `opt.update` under a trace, but with updates in place of the new parameters."""
-    bound = opt._plan_for_state(params, state, "update")
-    given = opt._leaf_gradients(bound, state, grads)
+    planned = opt._plan_for_state(params, state, "update")
+    given = opt._leaf_gradients(planned, state, grads)
     slots = {label: dict(by_path) for label, by_path in state.slots.items()}
-    leaves = {path: _recording(leaf) for path, leaf in bound.plan.leaves.items()}
+    leaves = {path: _recording(leaf) for path, leaf in planned.plan.leaves.items()}
     for path, leaf in leaves.items():
-        array = bound.arrays[path]
+        array = planned.arrays[path]
         for label in _recorders(leaf):
             slots[label][path] = slots[label][path] | {
                 _ADDED: jnp.zeros_like(array),
                 _REPLACED: jnp.zeros_like(array, bool),
             }
-    bound = bound._replace(plan=dataclasses.replace(bound.plan, leaves=leaves))
-    new, state = opt._apply(bound, state._replace(slots=slots), given, extra)
+    planned = planned._replace(plan=dataclasses.replace(planned.plan, leaves=leaves))
+    new, state = opt._apply(planned, state._replace(slots=slots), given, extra)
 
     after = paths.flatten(new)[0]
-    updates = {path: _difference(after[path], old) for path, old in bound.leaves.items()}
+    updates = {path: _difference(after[path], old) for path, old in planned.leaves.items()}
     for path, leaf in leaves.items():
         if records := [state.slots[label][path] for label in _recorders(leaf)]:
             replaced = sum(record.pop(_REPLACED).astype(jnp.int32) for record in records) > 0
             updates[path] = jnp.where(replaced, updates[path], sum(record.pop(_ADDED) for record in records))
-    return paths.unflatten(bound.plan.structure, updates), state
+    return paths.unflatten(planned.plan.structure, updates), state
 
 
 def _difference(new: jax.Array, old: jax.Array) -> PyTree:
@@ -60,16 +60,16 @@ def _difference(new: jax.Array, old: jax.Array) -> PyTree:
 def _recording(leaf: Leaf) -> Leaf:
     """The leaf with its stages wrapped in `_Recorder`. A 16-bit one is left, so its update includes the rounding."""
 
-    def recording(use: LeafStage) -> LeafStage:
-        writes = use.stage.phase in ("rule", "param") and not use.stage.average_slot
-        return use._replace(stage=_Recorder(use.stage)) if writes else use
+    def recording(entry: LeafStage) -> LeafStage:
+        writes = entry.stage.phase in ("rule", "param") and not entry.stage.average_slot
+        return entry._replace(stage=_Recorder(entry.stage)) if writes else entry
 
     is_wide = leaf.dtype == paths.wide_dtype(leaf.dtype)
     return dataclasses.replace(leaf, stages=tuple(map(recording, leaf.stages))) if is_wide else leaf
 
 
 def _recorders(leaf: Leaf) -> list[str]:
-    return [use.label for use in leaf.stages if isinstance(use.stage, _Recorder)]
+    return [entry.label for entry in leaf.stages if isinstance(entry.stage, _Recorder)]
 
 
 class _Recorder:

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from fnopt.optim import probe
+from fnopt.optim import hyper, probe
 from fnopt.optim.hyper import Hyperparameters
-from fnopt.optim.stage import Idle, Scope, Slots, Span, Stage
+from fnopt.optim.stage import Applied, Idle, Scope, Slots, Span, Stage
 from fnopt.params.paths import is_trainable
 
 Updated = tuple[jax.Array, *tuple[jax.Array | None, ...]]
@@ -151,6 +151,19 @@ class FormulaStage(Stage):
             f"{span} on its own, so a step on a few rows would give other numbers. Declare it with "
             f"@fnopt.{decorator}(span=...): {wider}."
         )
+
+    def apply(self, param: jax.Array, grad: jax.Array, slots: Slots, context: Hyperparameters) -> Applied:
+        param, slots = self.formula.step(param, grad, slots, context)
+        return param, grad, slots
+
+    def _values_at(self, step: jax.Array, count: jax.Array) -> dict[str, object]:
+        """The hyperparameters of one step. Schedules are evaluated in the float type of `count`."""
+        values = {k: hyper.at_step(x, step, count.dtype) if self._may_be_schedule(k) else x for k, x in self.values}
+        return values | {"count": count}
+
+    def _may_be_schedule(self, key: str) -> bool:
+        """Whether a function given for this hyperparameter is called with the step, and not passed on as it is."""
+        return True
 
     def trial(self, param: jax.Array, grad: jax.Array, slots: Slots) -> object:
         """The results of a few steps on sample rows, in which `verify` looks for coupling."""

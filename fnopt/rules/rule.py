@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from fnopt.optim import hyper
 from fnopt.optim.hyper import Hyperparameters
 from fnopt.optim.optimizer import Optimizer
-from fnopt.optim.stage import Applied, Idle, Mask, Metrics, Prepared, Scope, Shared, Slots, StepInputs
+from fnopt.optim.stage import Idle, Mask, Metrics, Prepared, Scope, Shared, Slots, StepInputs
 from fnopt.params.static import Static
 from fnopt.rules.formula import ArrayFunction, Formula, FormulaStage, InitSlots, SpanOption
 
@@ -185,10 +185,6 @@ class Rule(FormulaStage):
         values = self._values_at(inputs.step, count.astype(dtype)) | self._rates(shared, inputs.step, dtype)
         return Prepared(values, shared | {"count": count})
 
-    def apply(self, param: jax.Array, grad: jax.Array, slots: Slots, context: Hyperparameters) -> Applied:
-        param, slots = self.formula.step(param, grad, slots, context)
-        return param, grad, slots
-
     def info(self, shared: Shared, step: jax.Array) -> Metrics:
         return self._rates(shared, step, float)
 
@@ -237,11 +233,8 @@ class Rule(FormulaStage):
         shown |= {"mask" if "mask" in keywords else "weight_decay_mask": self.mask} if self.decay_mask else {}
         return shown | ({"slot_dtype": self.slot_dtype.name} if self.slot_dtype else {})
 
-    def _values_at(self, step: jax.Array, count: jax.Array) -> dict[str, object]:
-        """The hyperparameters of one step. Schedules are evaluated in the float type of `count`."""
-        scheduled = (*self.formula.rates, "weight_decay")
-        values = {k: hyper.at_step(value, step, count.dtype) if k in scheduled else value for k, value in self.values}
-        return values | {"count": count}
+    def _may_be_schedule(self, key: str) -> bool:
+        return key in (*self.formula.rates, "weight_decay")
 
     def _rates(self, shared: Shared, step: jax.Array, dtype: DTypeLike) -> Metrics:
         """The learning rates of one step, with the overrides of `set_lr`."""

@@ -149,10 +149,6 @@ class _Stage(FormulaStage):
         values = self._values_at(inputs.step, count.astype(inputs.scope.dtype))
         return Prepared(values, shared and {"count": count})
 
-    def _values_at(self, step: jax.Array, count: jax.Array) -> Hyperparameters:
-        """The hyperparameters of one step. Schedules are evaluated in the float type of `count`."""
-        return {key: hyper.at_step(value, step, count.dtype) for key, value in self.values} | {"count": count}
-
 
 class _GradientStage(_Stage):
     phase: ClassVar = "grad"
@@ -167,7 +163,3 @@ class _GradientStage(_Stage):
 
 class _ParameterStage(_Stage):
     phase: ClassVar = "param"
-
-    def apply(self, param: jax.Array, grad: jax.Array, slots: Slots, context: Hyperparameters) -> Applied:
-        param, slots = self.formula.step(param, grad, slots, context)
-        return param, grad, slots
