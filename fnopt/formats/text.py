@@ -1,6 +1,5 @@
-"""Lines and numbers of text files, however an editor or an operating system has saved them."""
+"""Lines and numbers of UTF-8 files, with any line endings and spacing."""
 
-import codecs
 import functools
 import re
 from collections.abc import Iterator, Sequence
@@ -39,13 +38,8 @@ class Line(NamedTuple):
         return f"line {self.number:,}"
 
 
-def normalized(data: Data, errors: str = "strict") -> Data:
-    """Text as UTF-8 with line feeds. Most files are that already, and are not copied."""
-    if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        try:
-            data = data[:].decode("utf-16", errors).encode()
-        except UnicodeDecodeError:
-            raise FormatError("it starts like UTF-16 text, but is not valid UTF-16") from None
+def normalized(data: Data) -> Data:
+    """Text with line feeds. Most files have them already, and are not copied."""
     head = data[: 1 << 20]
     if b"\r" in head and b"\n" not in head and b"\0" not in head:
         return data[:].replace(b"\r", b"\n")
@@ -98,8 +92,8 @@ def parse_tokens(tokens: Sequence[bytes], where: str) -> np.ndarray:
         values = np.fromiter(map(float, tokens), np.float64, len(tokens))
     except ValueError:
         found = next(token for token in tokens if not is_number(token))
-        advice = ". Write numbers with a decimal point and no commas" if re.search(rb"\d,\d", found) else ""
-        raise FormatError(f"{where} has {shown(found)} where a number belongs{advice}") from None
+        form = "with a decimal point and no commas" if re.search(rb"\d,\d", found) else "plainly, as in -1.25"
+        raise FormatError(f"{where} has {shown(found)} where a number belongs. Write numbers {form}") from None
     return to_float32(values, where)
 
 

@@ -15,6 +15,7 @@ _KINDS = {
     rb"(?:22 |\x16\0{3,7}|<\?xml.{,200}signature=.)serialization::archive": (
         "a Boost archive, as DyNet wrote before version 2. Load it with that DyNet, and save its arrays with NumPy"
     ),
+    rb"\xff\xfe|\xfe\xff|\0\0\xfe\xff": "text in UTF-16 or UTF-32. Save it as UTF-8",
     rb"\x93NUMPY": "a single NumPy array, which has no name. Read it with numpy.load",
     rb"\x80[\2-\5]": "a pickle, as gensim's `save` and old PyTorch write, and nothing is ever unpickled",
     rb"\x89HDF\r\n": "an HDF5 file. Read it with h5py",

@@ -20,10 +20,10 @@ _HEADER = re.compile(rb"(\d{1,18})[ \t]+(\d{1,18})")
 _SAMPLE = 8  # The lines from which the layout is told.
 _CUT = 40  # word2vec and GloVe cut no word to fewer bytes.
 _STRAY_BYTE = re.compile("[\udc80-\udcff]")
-_IF_VECTORS = 'For vectors, pass format="glove" or --from glove'
+_AS_GLOVE = 'pass format="glove" or --from glove'
 _MAYBE_MATRIX = (
     "it is ambiguous: its first column holds only numbers, so it may be a bare matrix, which numpy.loadtxt reads, "
-    f"or GloVe vectors whose words are numbers. {_IF_VECTORS}"
+    f"or GloVe vectors whose words are numbers. For vectors, {_AS_GLOVE}"
 )
 
 
@@ -49,7 +49,7 @@ def read_word2vec(data: Data, advance: Advance) -> Contents:
     words, table = _read_rows(data, lines, width, advance)
     # GloVe's `-write-header` does not count the row that it appends for unknown words.
     if len(words) != rows and words[rows:] != [b"<unk>"]:
-        advice = '. If that line is ambiguous and no header, pass format="glove"' if width == 1 else ""
+        advice = f". If that line is ambiguous and no header, {_AS_GLOVE}" if width == 1 else ""
         cause = "it is truncated or corrupt" if len(words) < rows else "it has more rows than it says"
         raise FormatError(f"{cause}: its first line claims {rows:,} rows, and {len(words):,} follow{advice}")
     if all(len(parts := word.split()) > 1 and text.looks_numeric(parts[-1]) for word in words):
@@ -90,7 +90,7 @@ def write_word2vec(file: BinaryIO, contents: Contents, advance: Advance) -> None
 
 
 def write_glove(file: BinaryIO, contents: Contents, advance: Advance) -> None:
-    if (word := contents.word_table()[0][0]).startswith(("\ufeff", "\udcff\udcfe", "\udcfe\udcff")):
+    if (word := contents.word_table()[0][0]).startswith("\ufeff"):
         raise FormatError(f"this format cannot hold the word {word!r} first, as if it were a byte-order mark. Move it")
     _write_rows(file, contents, advance)
 
@@ -126,12 +126,23 @@ def as_contents(words: list[bytes], table: np.ndarray) -> Contents:
 
 
 def check_guess(contents: Contents) -> None:
-    """Raise if a file that was taken for GloVe, which has no header, may be counts or a bare matrix."""
+    """Raise if a file that was taken for GloVe, which has no header, may be counts or a matrix, or hold totals."""
     words, table = contents.word_table()
     if all(not word.strip() or text.is_number(word.encode(errors="replace")) for word in words):
         raise FormatError(_MAYBE_MATRIX)
     if table.shape[1] == 1 and (table == np.trunc(table)).all():
-        raise FormatError(f"it is ambiguous: it may be a list of words with their counts. {_IF_VECTORS}")
+        raise FormatError(f"it is ambiguous: it may be a list of words with their counts. For vectors, {_AS_GLOVE}")
+    if len(words) > 2 and "total" in words[-1].lower() and _ends_in_sums(table):
+        raise FormatError(
+            f"it is ambiguous: its last row, {words[-1]!r}, is the sum of the others, as in a spreadsheet. Remove it. "
+            f"If it is a word, {_AS_GLOVE}"
+        )
+
+
+def _ends_in_sums(table: np.ndarray) -> bool:
+    """A spreadsheet rounds what it shows, so the sums need only be near."""
+    with np.errstate(all="ignore"):
+        return abs(table[:-1].sum(0, np.float64) - table[-1]).max() < 0.02 * abs(table[-1]).max()
 
 
 def _first_rows(head: bytes, count: int) -> list[list[bytes]]:

@@ -2,16 +2,17 @@
 
 import re
 
-from fnopt.formats import text
+from fnopt.formats import text, unsupported
 from fnopt.formats.contents import FormatError, decoded
 from fnopt.formats.files import Data
 
 _NUMBER = r"[-+]?\d[\d.e+-]*"
-_COLUMNS = re.compile(rf".+[ \t,;]\"?{_NUMBER}\"?|\d+[ \t,;].+|.+\t.+|.+[,;]")
+_COLUMNS = re.compile(rf".+[ \t,;]\"?{_NUMBER}\"?|\d+[ \t,;].+|.+\t.+|.+[,;]\w*")
 
 
 def read(data: Data, rows: int) -> list[str]:
     """The words for a table of this many rows. Blank lines only separate them."""
+    unsupported.refuse(data[:1024])
     lines = list(text.lines(text.normalized(data)))
     words = [decoded(bytes(line.text), line.where) for line in lines]
     with_columns = [line for line, word in zip(lines, words) if _COLUMNS.fullmatch(word)]

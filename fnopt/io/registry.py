@@ -174,7 +174,7 @@ def _identified(head: bytes, name: str | None) -> Format:
         return binary
     if name is not None:
         return named(name)
-    start = text.normalized(head, errors="ignore")
+    start = text.normalized(head)
     head = start[first.end - len(first.text) :] if (first := next(text.lines(start), None)) else b""
     for format in FORMATS.values():
         if format.is_text and format.recognizes(head):

@@ -67,5 +67,4 @@ TEXT_VARIANTS = {
     "tabs": lambda data: data.replace(b" ", b"\t"),
     "wide spaces": lambda data: b"  " + data.replace(b" ", b"   "),
     "trimmed": lambda data: data.replace(b" \n", b"\n").rstrip(),
-    "utf-16": lambda data: data.decode().replace("\n", "\r\n").encode("utf-16"),
 }

@@ -55,11 +55,25 @@ def test_other_layouts_load(tmp_path, data):
         (b"a,1,2\nb,1,2\nc,1\n", "line 3 should"),
         (b"a;0,5;1,5\nb;2,5;1\n", "line 1 has '0,5'.*decimal point"),
         (b"0\ta\t0.5\t1\n1\tb\t2\t3\n", "numbers the rows"),
+        (b"word,x,y\na,0.33,1\nb,0.33,2\nTotal,0.67,3\n", "last row, 'Total', is the sum"),
         (b"a 1 2\ncaf\xe9 3 4\n", "line 2 is not UTF-8"),
     ],
 )
 def test_the_message_names_the_cause_and_the_line(tmp_path, data, cause):
     assert_refused(written(tmp_path, data), cause)
+
+
+def test_total_is_a_word_unless_its_row_sums_the_others(tmp_path):
+    assert fnopt.io.load_vectors(written(tmp_path, b"a,0.5,1\nb,2,3\nTotal,1,4\n"))[0] == ["a", "b", "Total"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_wide_text_is_refused_by_name(tmp_path, encoding):
+    path = written(tmp_path, "\ufeffa 0.5 1\r\n".encode(encoding))
+    for format in (None, "glove", "dynet"):
+        assert_refused(path, "UTF-16 or UTF-32. Save it as UTF-8", format=format)
+    with pytest.raises(fnopt.io.FormatError, match="UTF-16"):
+        word_lists.read(path.read_bytes(), 1)
 
 
 @pytest.mark.parametrize("data", [b"sun\nroute 66\n,\n\n", b'"sun"\r\n\r\n"route 66"\r\n","'])
@@ -71,8 +85,9 @@ def test_word_lists_load(data):
     ("data", "cause"),
     [
         (b"sun 9\nmoon 4\nsky 1\n", "line 1, 'sun 9', has a count"),
-        (b"word,count\nsun,9\nmoon,4\nsky,1\n", "line 2, 'sun,9', has a count"),
+        (b"word,count\nsun,9\nmoon,4\nsky,1\n", "line 1, 'word,count', has a count"),
         (b"0\tsun\n1\tmoon\n2\tsky\n", "an id"),
+        (b"sun,noun\nshine,verb\nsky,noun\n", "another column"),
         (b"sun\n\nsky\n", "Line 2 is blank"),
         (b"word\nsun\nmoon\nsky\n", "line 1, 'word', is a title or a header"),
     ],
