@@ -5,14 +5,18 @@ Which leaf goes where is known only from the trace.
 """
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
+from fnopt import jax_internals
 from fnopt.params import static
-from fnopt.params.paths import PyTree, PyTreeDef
+from fnopt.params.paths import PyTree, PyTreeDef, is_array
 from fnopt.params.static import Args, Jitted, Kwargs
+from fnopt.params.warning import warn
+
+_MANY_SHAPES = 16  # More than padding to powers of two gives.
 
 
 class Split(NamedTuple):
@@ -57,11 +61,14 @@ class FlatJitted(Jitted):
         shardings: Sequence[Any] | None,
     ) -> None:
         def on_trees(first: PyTree, second: PyTree, /, *args: Any, **kwargs: Any) -> PyTree:
-            return function(structure.flatten_up_to((first, second)), *args, **kwargs)
+            leaves = structure.flatten_up_to((first, second))
+            self._count_shapes(leaves, (None, None, *args), kwargs)
+            return function(leaves, *args, **kwargs)
 
         on_trees.__name__ = getattr(named_like, "__name__", "function")
         super().__init__(on_trees, models=2, inline=True)
         self.structure, self.shardings = structure, shardings
+        self._batches: dict[Hashable, set[frozenset[tuple[str, tuple[int, ...]]]]] = {}
         self._use(Split())
 
     def inline(self, leaves: list[Any], args: Args, kwargs: Kwargs) -> tuple[list[Any], Outcome, list[PyTree]]:
@@ -79,6 +86,21 @@ class FlatJitted(Jitted):
             raise
         others = static.reveal(others) if outcome.others_have_static else others
         return list(self._merged(new + leaves))[: outcome.structure.num_leaves], outcome, others
+
+    def _count_shapes(self, leaves: list[Any], args: Args, kwargs: Kwargs) -> None:
+        """Warn, once, when the same leaves have been traced with many shapes of the other arguments."""
+        seen = self._batches.setdefault(tuple(x.shape for x in leaves if is_array(x)), set())
+        if len(seen) == _MANY_SHAPES or jax_internals.is_jit_disabled():
+            return
+        seen.add(batch := frozenset((name, x.shape) for name, x in static.named_arguments(args, kwargs) if is_array(x)))
+        if len(seen) == _MANY_SHAPES:
+            name, shape = min(batch.difference(frozenset.intersection(*seen)) or {("The batch", ())})
+            warn(
+                f"This call has been compiled for {_MANY_SHAPES} shapes of its batch. {name} now has shape {shape}. "
+                "Each new shape compiles again and keeps its program, and after some hundreds XLA can crash. Pad "
+                "batches to a few lengths, such as powers of two. Pad ids with -1, which fnopt.lookup, fnopt.bag, "
+                "Rows and reset_rows skip."
+            )
 
     def _use(self, split: Split) -> None:
         count = self.structure.num_leaves

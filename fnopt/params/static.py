@@ -105,7 +105,7 @@ class Jitted:
     def __init__(self, function: Callable[..., Any], models: int, **options: Any) -> None:
         def traceable(*args: Any, **kwargs: Any) -> PyTree:
             args, kwargs = reveal((args, kwargs))
-            _check_static(_named_arguments(args, kwargs))
+            _check_static(named_arguments(args, kwargs))
             return hide(function(*args, **kwargs))
 
         traceable.__name__ = traceable.__qualname__ = getattr(function, "__name__", "function")
@@ -146,7 +146,7 @@ class Jitted:
         count = len(jax.tree.leaves(args[: self._models]))
         leaves = hidden(leaves[:count]) + hidden(leaves[count:], _NUMBERS)
         fitting = structure.unflatten(0 if type(leaf) is int else leaf for leaf in leaves)
-        traced = [named for named, leaf in zip(_named_arguments(args, kwargs), leaves) if not _is_hidden(leaf)]
+        traced = [named for named, leaf in zip(named_arguments(args, kwargs), leaves) if not _is_hidden(leaf)]
         is_read = jax_internals.used_arguments(self._jit.trace(*fitting[0], **fitting[1]).jaxpr)[-len(traced) :]
         for (where, leaf), read in zip(traced, is_read):
             if read:
@@ -154,8 +154,8 @@ class Jitted:
 
     def _explain(self, error: Exception, args: Args, kwargs: Kwargs) -> None:
         """Say how the rule for arguments may have caused an error, which JAX or `hash` raised without a path."""
-        _check_static(_named_arguments(args, kwargs))
-        batch = _named_arguments((None,) * self._models + tuple(args[self._models :]), kwargs)
+        _check_static(named_arguments(args, kwargs))
+        batch = named_arguments((None,) * self._models + tuple(args[self._models :]), kwargs)
         numbers = [f"{where} ({leaf!r})" for where, leaf in batch if type(leaf) in _NUMBERS]
         if numbers and len(error.args) == 1:
             error.args = (
@@ -167,7 +167,7 @@ class Jitted:
 
 def check_integers(args: Args, kwargs: Kwargs) -> None:
     """Raise for a NumPy integer among a call's arguments that JAX would cut to 32 bits."""
-    for where, leaf in _named_arguments(args, kwargs):
+    for where, leaf in named_arguments(args, kwargs):
         if is_array(leaf):
             casting.check_no_wrap(where, leaf)
 
@@ -176,7 +176,7 @@ def _named_leaves(name: str, tree: PyTree) -> Iterator[tuple[str, Any]]:
     return ((name + jax.tree_util.keystr(keys), leaf) for keys, leaf in jax.tree.leaves_with_path(tree))
 
 
-def _named_arguments(args: Args, kwargs: Kwargs) -> Iterator[tuple[str, Any]]:
+def named_arguments(args: Args, kwargs: Kwargs) -> Iterator[tuple[str, Any]]:
     """Each leaf of a call's arguments, in JAX's order, under a name such as `Argument 3['ids']`."""
     for name, tree in [*enumerate(args, 1), *((key, kwargs[key]) for key in sorted(kwargs))]:
         yield from _named_leaves(f"Argument {name}", tree)

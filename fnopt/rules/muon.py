@@ -66,7 +66,7 @@ def _orthogonalize(x: jax.Array, coefficients: _Checked, steps: int, preconditio
 
 def _checked_coefficients(given: object, steps: int) -> _Checked:
     found: Any = _PRESETS.get(given, ()) if isinstance(given, str) else given
-    shape = jnp.asarray(found).shape
+    shape = jax.eval_shape(jnp.asarray, found).shape
     if shape == (3,):
         return tuple(number("muon", "ns_coeffs", value) for value in found)
     if shape[1:] != (3,) or shape[0] > steps:

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from fnopt.params.paths import AnyArray
 from fnopt.sparse.lookups import lookup
 from fnopt.sparse.rows import Ids, as_ids
 
@@ -80,28 +81,43 @@ def log_uniform_sampler(num_classes: int) -> Sampler:
     return _LogUniform(int(num_classes))
 
 
-@jax.tree_util.register_dataclass
+@jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Unigram(Sampler):
     """Walker's alias method: pick a class uniformly, then `keep` it or take its `alias`."""
 
-    keep: jax.Array
-    alias: jax.Array
-    log_probabilities: jax.Array
+    keep: AnyArray
+    alias: AnyArray
+    log_probabilities: AnyArray
+
+    @functools.cached_property
+    def _arrays(self) -> dict[str, jax.Array]:
+        """The fields, put on the device at their first use. A process that has started JAX's backend cannot fork."""
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        with jax.ensure_compile_time_eval():
+            return {name: jax.device_put(x) if isinstance(x, np.ndarray) else x for name, x in fields.items()}
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, jax.Array]], None]:
+        return [(jax.tree_util.GetAttrKey(name), x) for name, x in self._arrays.items()], None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, arrays: Iterable[jax.Array]) -> "_Unigram":
+        return cls(*arrays)
 
     def _draw(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-        pick, toss = jax.random.split(key)
-        ids = jax.random.randint(pick, shape, 0, len(self.keep), jnp.int32)
-        return jnp.where(jax.random.uniform(toss, shape) < lookup(self.keep, ids), ids, lookup(self.alias, ids))
+        (pick, toss), (keep, alias, _) = jax.random.split(key), self._arrays.values()
+        ids = jax.random.randint(pick, shape, 0, len(keep), jnp.int32)
+        return jnp.where(jax.random.uniform(toss, shape) < lookup(keep, ids), ids, lookup(alias, ids))
 
     def _log_probability(self, ids: jax.Array) -> jax.Array:
-        return lookup(self.log_probabilities, ids)
+        return lookup(self._arrays["log_probabilities"], ids)
 
 
 def unigram_sampler(counts: ArrayLike, power: float = 1.0) -> Sampler:
     """Classes in proportion to `counts**power`. It is built once, on the host, and stores 12 bytes a class.
 
-    A class with a count of 0 is never drawn, and as a label it has a loss of 0. Add 1 to counts that may miss one.
+    A negative `power` favours rare classes. A class with a count of 0 is never drawn, and as a label it has a loss
+    of 0. Add 1 to counts that may miss one.
 
     >>> negatives, log_q = unigram_sampler([1, 0, 3]).sample(jax.random.key(0), 8)
     >>> jnp.exp(log_q(jnp.arange(3))).round().tolist()
@@ -113,13 +129,15 @@ def unigram_sampler(counts: ArrayLike, power: float = 1.0) -> Sampler:
             f"unigram_sampler needs a vector with a finite count of at least 0 for each class, not all 0, but got "
             f"{np.array2string(counts, threshold=8)}. From ids, make one with np.bincount(ids, minlength=num_classes)."
         )
-    if not 0 <= power < math.inf:
-        raise ValueError(f"unigram_sampler needs power to be finite and at least 0, such as 0.75, but got {power}.")
-    weights = np.where(counts > 0, (counts / counts.max()) ** power, 0)
+    if not math.isfinite(power):
+        raise ValueError(f"unigram_sampler needs power to be finite, such as 0.75, but got {power}.")
+    likeliest = counts.max() if power >= 0 else counts[counts > 0].min()  # Its weight is 1, so none overflows.
+    weights = np.power(counts / likeliest, power, out=np.zeros_like(counts), where=counts > 0)
     probabilities = weights / weights.sum()
     logs = np.log(probabilities, out=np.full_like(probabilities, -np.inf), where=probabilities > 0)
     keep, alias = _alias_table(probabilities * len(probabilities))
-    return _Unigram(jnp.asarray(keep, float), jnp.asarray(alias, jnp.int32), jnp.asarray(logs, float))
+    dtype = jax.dtypes.canonicalize_dtype(float)
+    return _Unigram(keep.astype(dtype), alias, logs.astype(dtype))
 
 
 def _alias_table(shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

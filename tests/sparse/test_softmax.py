@@ -133,6 +133,8 @@ COUNTS = np.array([50, 0, 1, 9, 9, 200, 0, 3, 34, 34])
         (lambda: fnopt.unigram_sampler(COUNTS), COUNTS / COUNTS.sum()),
         (lambda: fnopt.unigram_sampler(COUNTS, 0.0), (COUNTS > 0) / 8),
         (lambda: fnopt.unigram_sampler(COUNTS, 0.75), COUNTS**0.75 / (COUNTS**0.75).sum()),
+        (lambda: fnopt.unigram_sampler([1, 4, 0], power=-0.5), np.array([2 / 3, 1 / 3, 0])),
+        (lambda: fnopt.unigram_sampler([1, 1e9, 0], power=-50), np.array([1, 0, 0])),
         (lambda: fnopt.unigram_sampler(np.full(10, 0.1)), np.full(10, 0.1)),
     ],
 )
@@ -174,7 +176,7 @@ def test_the_alias_table_holds_every_chance():
         lambda: fnopt.unigram_sampler([0, 0]),
         lambda: fnopt.unigram_sampler([1, -1]),
         lambda: fnopt.unigram_sampler([[1]]),
-        lambda: fnopt.unigram_sampler([1], power=-1),
+        lambda: fnopt.unigram_sampler([1], power=np.nan),
     ],
 )
 def test_wrong_samplers(call):
