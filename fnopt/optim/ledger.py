@@ -10,7 +10,7 @@ import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict, cast
 
 import jax
 import jax.core
@@ -23,7 +23,7 @@ from fnopt.engine.indexing import along_rows, take_entries
 from fnopt.optim.counts import elapsed, ticked
 from fnopt.optim.hyper import Scalar, checksum
 from fnopt.optim.plan import Leaf
-from fnopt.optim.stage import Context, Idle, Slots
+from fnopt.optim.stage import Context, Fade, Idle, Slots
 from fnopt.params.paths import wide_dtype
 
 FROZEN = -1
@@ -46,6 +46,8 @@ class Ledger(TypedDict):
     """`Idle.anchor` for each entry of the ring."""
     averages: dict[str, jax.Array]
     """The moving average of `moves`, by the label of each averaging stage."""
+    fades: NotRequired[Slots]
+    """For each slot whose `Idle.fade` follows a schedule, the product of its values, for each entry of the ring."""
 
 
 class Missed(NamedTuple):
@@ -57,11 +59,17 @@ class Missed(NamedTuple):
     moves: jax.Array
     anchor: jax.Array
     averages: dict[str, jax.Array]
+    fades: Slots
+
+
+def _rings(ledger: Ledger) -> dict[str, Any]:
+    """The parts that have an entry for each recent stamp."""
+    return {key: ring for key, ring in ledger.items() if key not in ("clock", "settled", "stamp")}
 
 
 def missed(group: Sequence[Ledger]) -> list[Missed]:
     lengths = [len(ledger["anchor"]) for ledger in group]
-    rings = [(ledger["moves"], ledger["anchor"], ledger["averages"]) for ledger in group]
+    rings = [(ledger["moves"], ledger["anchor"], ledger["averages"], ledger.get("fades", {})) for ledger in group]
     joined, firsts = jax.tree.map(lambda *own: jnp.concatenate(own), *rings), itertools.accumulate(lengths, initial=0)
     return [Missed(x["clock"], np.int32(first), np.int32(n), *joined) for x, first, n in zip(group, firsts, lengths)]
 
@@ -84,7 +92,8 @@ def stamps(leaf: Leaf, clock: ArrayLike) -> jax.Array:
 def empty(leaf: Leaf) -> Ledger:
     length, dtype = ring_length(leaf.shape[0]), wide_dtype(leaf.dtype)
     shape = (length, 1 + sum(idle.width for idle in _idles(leaf).values()))
-    return {
+    scheduled = [name for idle in _idles(leaf).values() for name, by in idle.fade.items() if callable(by)]
+    ledger: Ledger = {
         "clock": jnp.zeros((), jnp.int32),
         "settled": jnp.zeros((), jnp.int32),
         "stamp": stamps(leaf, 0),
@@ -93,6 +102,7 @@ def empty(leaf: Leaf) -> Ledger:
         "anchor": jnp.ones(length, dtype),
         "averages": {label: jnp.zeros(shape, dtype) for label in leaf.average_slots},
     }
+    return {**ledger, "fades": {name: jnp.ones(length, dtype) for name in scheduled}} if scheduled else ledger
 
 
 def is_behind(ledger: Ledger) -> jax.Array:
@@ -124,13 +134,13 @@ def advance(
 
     The tables have the same `contexts`. Their rings are laid end to end, so that XLA compiles the formula once.
     """
-    rings = [{key: ledger[key] for key in ("moves", "residue", "anchor", "averages")} for ledger in group]
+    rings = list(map(_rings, group))
     joined, lengths = jax.tree.map(lambda *own: jnp.concatenate(own), *rings), [len(x["anchor"]) for x in group]
     moves, anchor, averages, idles = joined["moves"], joined["anchor"], dict(joined["averages"]), _idles(leaf)
     entries = jnp.concatenate([jnp.arange(length, dtype=jnp.int32) for length in lengths])
     clock, last = _for_each(_clocks(group), lengths), _for_each(jnp.array(lengths, jnp.int32) - 1, lengths)
     age = (((clock - entries) & last) + 1).astype(moves.dtype)
-    residue = jnp.where((age == 1)[:, None], 0, joined["residue"])
+    residue, fades = jnp.where((age == 1)[:, None], 0, joined["residue"]), dict(joined.get("fades", {}))
 
     for label, *_ in leaf.stages:
         context = contexts[label]
@@ -143,14 +153,17 @@ def advance(
             change -= idle.shrink(context) * (moves + jnp.eye(1, moves.shape[1], dtype=moves.dtype))
         if idle.anchor:
             anchor = jnp.where(age == 1, idle.anchor(context), anchor).astype(moves.dtype)
+        faded = {name: fades[name] if callable(by) else _power(by, age - 1) for name, by in idle.fade.items()}
+        fades |= {name: (fades[name] * by(context)).astype(age.dtype) for name, by in idle.fade.items() if callable(by)}
         if idle.push:
-            change += jnp.pad(idle.push(context, age, anchor), ((0, 0), (1, 0)))
+            change += jnp.pad(idle.push(context, faded, anchor), ((0, 0), (1, 0)))
         total = moves + change.astype(moves.dtype)
         moves, residue = total, (change - (total - moves)).astype(moves.dtype)
 
     is_newest = (entries == ticked(clock) & last)[:, None]
     averages, moves = jax.tree.map(lambda ring: jnp.where(is_newest, 0, ring), (averages, moves))
     new = {"moves": moves, "residue": residue, "anchor": anchor, "averages": averages, "clock": ticked(_clocks(group))}
+    new |= {"fades": {name: jnp.where(is_newest[:, 0], 1, ring) for name, ring in fades.items()}} if fades else {}
     if should_step is not None:
         new = jax.tree.map(functools.partial(jnp.where, should_step), new, joined | {"clock": _clocks(group)})
     old = [ring | {"clock": ledger["clock"]} for ring, ledger in zip(rings, group)]
@@ -181,11 +194,14 @@ def catch_up(
                 distance += idle.drift(coefficients, anchor, slots[label])
         return jnp.where(age > 0, start + distance, start)
 
+    def faded(slot: jax.Array, name: str, by: Fade) -> jax.Array:
+        if callable(by):
+            return slot * along_rows(take_entries(missed.fades[name], entry), slot.ndim)
+        return slot * _power(by, along_rows(ages, slot.ndim))
+
     new_slots = dict(slots)
     for label, idle in idles.items():
-        old = slots[label]
-        faded = {name: old[name] * _power(by, along_rows(ages, old[name].ndim)) for name, by in idle.fade.items()}
-        new_slots[label] = old | faded
+        new_slots[label] = slots[label] | {name: faded(slots[label][name], name, by) for name, by in idle.fade.items()}
     for label, ring in missed.averages.items():
         name = leaf.average_slots[label].name
         new_slots[label] = slots[label] | {name: moved(slots[label][name], ring)}
@@ -198,7 +214,7 @@ def _power(factor: Scalar, age: jax.Array) -> jax.Array:
 
 
 def signature(leaf: Leaf) -> int:
-    """A checksum of the hyperparameters that `catch_up` uses."""
+    """A checksum of the hyperparameters that `catch_up` uses. A schedule is not one: the ring holds its past."""
     return checksum([(sorted(idle.fade.items()), idle.constants) for idle in _idles(leaf).values() if idle.fade])
 
 
@@ -214,16 +230,16 @@ def freezes_more(leaf: Leaf, ledger: Ledger) -> bool:
 def fits(new: Ledger, old: Ledger) -> bool:
     """Whether a ledger laid out as `new` has room for the entries of `old`, and gives them the same meaning."""
     (length, width), (old_length, old_width) = new["moves"].shape, old["moves"].shape
-    return length >= old_length and width == old_width and new["averages"].keys() == old["averages"].keys()
+    same_rings = jax.tree.structure(_rings(new)) == jax.tree.structure(_rings(old))
+    return length >= old_length and width == old_width and same_rings
 
 
 def carried_over(leaf: Leaf, old: Ledger) -> Ledger:
     """An old ledger that `fits`, for a table that may have gained or lost rows at its end."""
     # Lengths are powers of two, so repeating the ring leaves each stamp's entry where it is looked for.
     repeats, rows = ring_length(leaf.shape[0]) // len(old["anchor"]), leaf.shape[0]
-    ring = old["moves"], old["residue"], old["anchor"], old["averages"]
-    moves, residue, anchor, averages = jax.tree.map(lambda array: jnp.concatenate([array] * repeats), ring)
+    rings = jax.tree.map(lambda ring: jnp.concatenate([ring] * repeats), _rings(old))
     current, before = stamps(leaf, old["clock"]), old["stamp"][:rows]
     before = jnp.pad(before, (0, rows - len(before)), constant_values=FROZEN)
     stamp = jnp.where((before == FROZEN) | (current == FROZEN), current, before)
-    return {**old, "stamp": stamp, "moves": moves, "residue": residue, "anchor": anchor, "averages": averages}
+    return cast(Ledger, {**old, **rings, "stamp": stamp})

@@ -47,7 +47,14 @@ def _agree(a: np.ndarray, b: np.ndarray) -> bool:
 def of_schedule(schedule: Callable[[jax.Array], PyTree]) -> PyTree:
     """Enough of a schedule's values to tell it from another, in few enough digits to be the same on any device."""
     steps = np.array([0, *(3**n for n in range(15))], np.int32)
-    return digits(_attempt(lambda: _evaluate(jax.vmap(schedule), steps)))
+    return digits(attempt(lambda: _evaluate(jax.vmap(schedule), steps)))
+
+
+def range_of(schedule: Callable[[jax.Array], PyTree]) -> tuple[float, float] | None:
+    """The least and the greatest value at each of the first 131,072 steps, and at 8,192 later ones."""
+    steps = np.append(np.arange(2**17), np.geomspace(2**17, 2**31 - 1, 2**13)).astype(np.int32)
+    found = attempt(lambda: _evaluate(jax.vmap(schedule), steps))
+    return None if found is None else (round(float(found.min()), 6), round(float(found.max()), 6))
 
 
 def digits(values: PyTree) -> PyTree:
@@ -73,12 +80,12 @@ class OptaxProbe:
             return updates, [x for x in jax.tree.leaves(state) if jnp.shape(x)[:1] == param.shape[:1]]
 
         init = self._transformation.init
-        return _attempt(lambda: coupling.find(steps, lambda x: [x, x, init(x), jnp.float32(1)], "row", (3,)))
+        return attempt(lambda: coupling.find(steps, lambda x: [x, x, init(x), jnp.float32(1)], "row", (3,)))
 
     @functools.cached_property
     def keeps_params(self) -> bool | None:
         """Whether its state starts from the parameters' values, as that of SAM or of a schedule-free rule does."""
-        trace = _attempt(lambda: jax.make_jaxpr(self._transformation.init)(_samples((2, 3))[0]))
+        trace = attempt(lambda: jax.make_jaxpr(self._transformation.init)(_samples((2, 3))[0]))
         return None if trace is None else any(jax_internals.used_arguments(trace))
 
     @functools.cached_property
@@ -93,12 +100,12 @@ class OptaxProbe:
             results = _evaluate(both, *_samples((8,)))
             return results is None or _agree(results[0], np.concatenate(results[1:]))
 
-        return _attempt(compare)
+        return attempt(compare)
 
     @functools.cached_property
     def accumulates(self) -> bool | None:
         """Whether `optax.MultiSteps` is a part of it."""
-        state = _attempt(lambda: jax.eval_shape(self._transformation.init, _samples((2, 3))[0]))
+        state = attempt(lambda: jax.eval_shape(self._transformation.init, _samples((2, 3))[0]))
         return None if state is None else any("mini_step" in path.split("/") for path in flatten(state)[0])
 
     @functools.cached_property
@@ -109,7 +116,7 @@ class OptaxProbe:
             updates, _ = self._history(param, grad, self._transformation.init(param))
             return updates / (_FACTORS[:, None, None] * grad[None])
 
-        found = _attempt(lambda: _evaluate(ratios, *_samples((2, 3))))
+        found = attempt(lambda: _evaluate(ratios, *_samples((2, 3))))
         return found[found != 0] if found is not None and found.any() else None
 
     def _updates(self, params: PyTree, grads: PyTree) -> PyTree:
@@ -130,7 +137,8 @@ class OptaxProbe:
         return updates, state
 
 
-def _attempt(experiment: Callable[[], T]) -> T | None:
+def attempt(experiment: Callable[[], T]) -> T | None:
+    """The result of an experiment, or None if it raises."""
     try:
         return experiment()
     except Exception:  # The user's code may fail in any way on a tree that it was not written for.

@@ -26,6 +26,8 @@ Metrics = dict[str, jax.Array]
 """Scalars for logging, by name."""
 Context = Any
 """What a stage's `prepare` hands to its `apply`, such as this step's rate. Each stage chooses the type."""
+Fade = Scalar | Callable[[Context], Scalar]
+"""What an idle step multiplies a slot by: a constant, or a function of that step's context."""
 Applied = tuple[jax.Array, jax.Array, Slots]
 """The parameter, gradient and slots of a block of rows after a stage."""
 ExtraArgs = Mapping[str, PyTree]
@@ -88,18 +90,19 @@ class Idle:
     `exact` uses it to apply many idle steps at once. The one that comes `age` steps after the row was last written,
     with `slots` as they were then, must be
 
-        param = (1 - shrink(context)) * param + drift(push(context, age, anchor), anchor, slots)
+        param = (1 - shrink(context)) * param + drift(push(context, faded, anchor), anchor, slots)
 
-    For SGD with momentum, `push` is `lr * momentum**age` and `drift` is `-push * velocity`. `Idle()` changes nothing.
+    `faded[name]` is what is left of a slot before that step, `fade[name]**(age - 1)` for a constant. For SGD, `push`
+    is `lr * momentum * faded["velocity"]` and `drift` is `-push * velocity`. `Idle()` changes nothing.
     """
 
-    fade: Mapping[str, Scalar] = dataclasses.field(default_factory=dict)
-    """The constant by which each idle step multiplies a slot, by the slot's name."""
+    fade: Mapping[str, Fade] = dataclasses.field(default_factory=dict)
+    """By the slot's name."""
     shrink: Callable[[Context], Scalar] | None = None
     """The weight decay of a step."""
     width: int = 0
     """How many coefficients `push` gives for each age."""
-    push: Callable[[Context, jax.Array, jax.Array], jax.Array] | None = None
+    push: Callable[[Context, Slots, jax.Array], jax.Array] | None = None
     """The coefficients of a step, of shape `[ages, width]`, which do not depend on the row."""
     drift: Callable[[list[jax.Array], jax.Array, Slots], jax.Array] | None = None
     """How far a row moves. It is linear in the coefficients, so the ledger can add up those of many steps."""

@@ -5,18 +5,18 @@ from typing import Unpack
 import jax
 import jax.numpy as jnp
 
-from fnopt.optim.hyper import Hyperparameters, Rate, Scalar, flags, is_known, is_zero, number, rate
+from fnopt.optim.hyper import Hyperparameters, Rate, Scalar, flags, is_zero, number, rate
 from fnopt.optim.optimizer import Optimizer
-from fnopt.optim.stage import Idle, Mask
-from fnopt.rules.formula import Updated
+from fnopt.optim.stage import Idle, Mask, Slots
+from fnopt.rules.formula import Scheduled, Updated
 from fnopt.rules.idle import adam_coasting, coasting, decoupled_decay
 from fnopt.rules.roots import sqrt
 from fnopt.rules.rule import Options, builtin_rule
 
 
-def checked_betas(owner: str, b1: Scalar, b2: Scalar, **others: Scalar) -> dict[str, Scalar]:
-    """The two decay rates, checked to be in [0, 1), and the other values, checked to be at least 0."""
-    betas = {"b1": number(owner, "b1", b1, low=0, below=1), "b2": number(owner, "b2", b2, low=0, below=1)}
+def checked_betas(owner: str, b1: Rate, b2: Rate, **others: Scalar) -> dict[str, Rate]:
+    """The two decay rates, checked to be schedules or in [0, 1), and the other values, checked to be at least 0."""
+    betas = {"b1": rate(owner, "b1", b1, below=1), "b2": rate(owner, "b2", b2, below=1)}
     return betas | {name: number(owner, name, value, low=0) for name, value in others.items()}
 
 
@@ -32,9 +32,9 @@ def with_decay(step: jax.Array, param: jax.Array, weight_decay: Scalar) -> jax.A
     return step if is_zero(weight_decay) else step + weight_decay * param
 
 
-def _idle_numerator(context: Hyperparameters, age: jax.Array) -> jax.Array:
+def _idle_numerator(context: Hyperparameters, faded: Slots) -> jax.Array:
     """What multiplies the stored `mu` in an idle step."""
-    mean = context["b1"] ** age
+    mean = context["b1"] * faded["mu"]
     if context.get("bias_correction_mu", True):
         mean = corrected_mean(mean, 0, context["b1"], context["count"], context.get("nesterov", False))
     return (
@@ -46,15 +46,10 @@ def _idle_numerator(context: Hyperparameters, age: jax.Array) -> jax.Array:
 
 def adam_idle(values: Hyperparameters) -> Idle | str:
     """The closed form of Adam's zero-gradient step, or the reason why these hyperparameters have none."""
-    b1, b2, eps, shrink = values["b1"], values["b2"], values["eps"], decoupled_decay(values)
-    if is_zero(b1):
-        return Idle(fade={"mu": b1, "nu": b2}, shrink=shrink)
-    if not all(map(is_known, (b1, b2, eps))):
-        return "b1, b2 or eps is traced"
-    if not is_zero(values["eps_root"]):
-        return "eps_root is not 0"
+    if is_zero(values["b1"]):
+        return Idle(fade={"mu": 0.0, "nu": values["b2"]}, shrink=decoupled_decay(values))
     uncorrected = values.get("eps_before_correction")
-    return adam_coasting(b1, b2, eps, _idle_numerator, lambda count: 1.0 if uncorrected else 1 - b2**count, shrink)
+    return adam_coasting(values, _idle_numerator, lambda b2, count: 1.0 if uncorrected else 1 - b2**count)
 
 
 @builtin_rule(idle=adam_idle)
@@ -86,8 +81,8 @@ def adam_formula(
 
 def adam(
     lr: Rate | None = None,
-    b1: Scalar = 0.9,
-    b2: Scalar = 0.999,
+    b1: Rate = 0.9,
+    b2: Rate = 0.999,
     eps: Scalar = 1e-8,
     eps_root: Scalar = 0.0,
     *,
@@ -115,8 +110,8 @@ def adam(
 
 def adamw(
     lr: Rate | None = None,
-    b1: Scalar = 0.9,
-    b2: Scalar = 0.999,
+    b1: Rate = 0.9,
+    b2: Rate = 0.999,
     eps: Scalar = 1e-8,
     eps_root: Scalar = 0.0,
     *,
@@ -143,8 +138,10 @@ def adamw(
     return adam_formula.build("adamw", lr, values, mask, **options)
 
 
-def _amsgrad_idle(values: Hyperparameters) -> Idle:
+def _amsgrad_idle(values: Hyperparameters) -> Idle | str:
     """An idle row's `nu` only falls, so its `nu_max` stands still."""
+    if isinstance(values["b2"], Scheduled) and values["bias_correction_nu"] and not values["eps_before_correction"]:
+        return "a schedule for b2 may raise an idle row's corrected nu"
     return coasting(
         lambda slots: slots["mu"] / (sqrt(slots["nu_max"] + values["eps_root"]) + values["eps"]),
         _idle_numerator,
@@ -182,8 +179,8 @@ def _amsgrad(
 
 def amsgrad(
     lr: Rate | None = None,
-    b1: Scalar = 0.9,
-    b2: Scalar = 0.999,
+    b1: Rate = 0.9,
+    b2: Rate = 0.999,
     eps: Scalar = 1e-8,
     eps_root: Scalar = 0.0,
     *,
@@ -214,7 +211,7 @@ def _lion_idle(values: Hyperparameters) -> Idle:
     """An idle row keeps its direction until its `mu` has faded to zero."""
     return coasting(
         lambda slots: jnp.sign(slots["mu"]),
-        lambda context, age: context["lr"] * jnp.sign(context["b1"] * context["b2"] ** (age - 1)),
+        lambda context, faded: context["lr"] * jnp.sign(context["b1"] * faded["mu"]),
         fade={"mu": values["b2"]},
         shrink=decoupled_decay(values),
     )
@@ -230,8 +227,8 @@ def _lion(
 
 def lion(
     lr: Rate | None = None,
-    b1: Scalar = 0.9,
-    b2: Scalar = 0.99,
+    b1: Rate = 0.9,
+    b2: Rate = 0.99,
     *,
     weight_decay: Rate = 1e-3,
     mask: Mask | None = None,

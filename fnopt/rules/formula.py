@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal
 
 import jax
@@ -29,6 +29,21 @@ SpanOption = Span | Callable[[int], Span]
 
 _WHOLE_COUNT = "count as int32"
 _DECORATORS = {"grad": "gradient_stage", "rule": "rule", "param": "parameter_stage"}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Scheduled:
+    """A schedule, as `Formula.idle` sees it: a function from a step's hyperparameters to the one called `key`."""
+
+    key: str
+    schedule: Callable[[jax.Array], Any]
+
+    def __call__(self, context: Hyperparameters) -> hyper.Scalar:
+        return context[self.key]
+
+    @functools.cached_property
+    def range(self) -> tuple[float, float] | None:
+        return probe.range_of(self.schedule)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -103,6 +118,26 @@ class Formula:
             if (start := given.get(name, 0.0)) is not None
         }
 
+    def calls(self, values: Hyperparameters, functions: Collection[str]) -> set[str]:
+        """Which of the hyperparameters named in `functions` it calls, and does not use as numbers."""
+        called = set()
+
+        def either(key: str) -> float:
+            class NumberOrFunction(float):
+                def __call__(self, *args: object, **kwargs: object) -> object:
+                    called.add(key)
+                    return values[key](*args, **kwargs)
+
+            return NumberOrFunction(0.5)
+
+        def run(param: jax.Array) -> object:
+            stand_ins = {**values, **{key: either(key) for key in functions}, "lr": param.sum(), "count": param.sum()}
+            return self.step(param, param, self.init_slots(param, stand_ins), stand_ins)
+
+        for shape in (2, 2), (2,):
+            probe.attempt(functools.partial(jax.eval_shape, run, jax.ShapeDtypeStruct(shape, np.float32)))
+        return called
+
     def step(self, param: jax.Array, grad: jax.Array, slots: Slots, values: Hyperparameters) -> tuple[jax.Array, Slots]:
         """Call the function and check its results: a gradient stage's gradient or else the parameter, and the slots."""
         arrays = (param, grad)[: len(self.inputs)]
@@ -132,11 +167,20 @@ class FormulaStage(Stage):
     """A formula with values for its hyperparameters."""
 
     formula: Formula
-    values: tuple[tuple[str, object], ...]
+    values: tuple[tuple[str, Any], ...]
 
     @property
     def hyperparameters(self) -> dict[str, Any]:
         return dict(self.values)
+
+    @functools.cached_property
+    def schedules(self) -> dict[str, Scheduled]:
+        """The hyperparameters that are functions of the step. One that the formula itself calls is passed as it is."""
+        found = {key: Scheduled(key, x) for key, x in self.hyperparameters.items() if callable(x)}
+        found = {key: x for key, x in found.items() if not isinstance(x.schedule, type)}
+        is_in_doubt = not self.formula.builtin and found.keys() - {"lr"}
+        called = self.formula.calls(self.hyperparameters, found) if is_in_doubt else ()
+        return {key: x for key, x in found.items() if key not in called}
 
     def span(self, ndim: int) -> Span:
         return self.formula.span(ndim) if callable(self.formula.span) else self.formula.span
@@ -169,20 +213,25 @@ class FormulaStage(Stage):
 
     @functools.cached_property
     def _fingerprint(self) -> object:
-        return {k: probe.of_schedule(x) if callable(x) and self._may_be_schedule(k) else x for k, x in self.values}
+        return {k: probe.of_schedule(x) if k in self.schedules else x for k, x in self.values}
 
     def has_rowwise_slots(self, param: jax.Array) -> bool:
-        init = functools.partial(self.formula.init_slots, values=self.hyperparameters)
+        init = functools.partial(self.formula.init_slots, values=self._initial_values())
         return self.formula.builtin or not coupling.find(init, lambda x: [x], "row", param.shape[1:])
 
-    def _values_at(self, step: jax.Array, count: jax.Array, dtype: DTypeLike) -> dict[str, object]:
+    def _values_at(self, step: jax.Array, count: jax.Array, dtype: DTypeLike) -> dict[str, Any]:
         """The hyperparameters of one step, with the count and the schedules' values in `dtype`."""
-        values = {k: hyper.at_step(x, step, dtype) if self._may_be_schedule(k) else x for k, x in self.values}
+        values = {k: hyper.at_step(x, step, dtype) if k in self.schedules else x for k, x in self.values}
+        for key in self.schedules:
+            if (self.formula.builtin or key == "lr") and (shape := jnp.shape(values[key])):
+                raise ValueError(f"The schedule of {self.name} for {key} must return one number, not shape {shape}.")
         return values | {"count": count.astype(dtype), _WHOLE_COUNT: count}
 
-    def _may_be_schedule(self, key: str) -> bool:
-        """Whether a function given for this hyperparameter is called with the step, and not passed on as it is."""
-        return True
+    def _initial_values(self) -> Hyperparameters:
+        """What a user's `init` is given: the hyperparameters of the first step."""
+        if self.formula.builtin or not self.formula.init:
+            return self.hyperparameters
+        return {k: hyper.at_step(x, jnp.int32(0)) if k in self.schedules else x for k, x in self.values}
 
     def _coupling(self, span: Span, param: jax.ShapeDtypeStruct) -> str | None:
         def step(param: jax.Array, grad: jax.Array, slots: Slots, count: jax.Array) -> object:
@@ -191,7 +240,7 @@ class FormulaStage(Stage):
             return self.formula.step(param, grad, slots, values | rate)
 
         def arguments(rows: jax.Array) -> list[object]:
-            return [rows, rows, self.formula.init_slots(rows, self.hyperparameters), jnp.int32(1)]
+            return [rows, rows, self.formula.init_slots(rows, self._initial_values()), jnp.int32(1)]
 
         if (key := (span, param.shape[1:])) not in self._couplings:
             self._couplings[key] = coupling.find(step, arguments, *key)
@@ -204,7 +253,7 @@ class FormulaStage(Stage):
 
     def init(self, path: str, scope: Scope) -> Slots:
         param = scope.params[path]
-        slots = self.formula.init_slots(param, self.hyperparameters)
+        slots = self.formula.init_slots(param, self._initial_values())
         for name, slot in slots.items():
             if slot.shape[:1] != param.shape[:1] and self.span(param.ndim) != "leaf":
                 raise ValueError(

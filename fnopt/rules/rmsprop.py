@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from fnopt.optim.hyper import Hyperparameters, Rate, Scalar, flags, is_known, is_zero, number, rate
 from fnopt.optim.optimizer import Optimizer
-from fnopt.optim.stage import Idle, Mask
+from fnopt.optim.stage import Fade, Idle, Mask
 from fnopt.rules.formula import SlotValues, Updated
 from fnopt.rules.roots import inverse_sqrt, sqrt
 from fnopt.rules.rule import Options, builtin_rule
@@ -23,7 +23,7 @@ def _rmsprop_slots(param: jax.Array, values: Hyperparameters) -> SlotValues:
 
 
 def _rmsprop_idle(values: Hyperparameters) -> Idle:
-    fade: dict[str, Scalar] = dict.fromkeys(("nu", "mu") if values["centered"] else ("nu",), values["decay"])
+    fade: dict[str, Fade] = dict.fromkeys(("nu", "mu") if values["centered"] else ("nu",), values["decay"])
     return momentum_idle(values, lr_in_velocity=True, fade=fade)
 
 
@@ -59,12 +59,12 @@ def _rmsprop(
 
 def rmsprop(
     lr: Rate | None = None,
-    decay: Scalar = 0.9,
+    decay: Rate = 0.9,
     eps: Scalar = 1e-8,
     initial_scale: Scalar = 0.0,
     eps_in_sqrt: bool = True,
     centered: bool = False,
-    momentum: Scalar | None = None,
+    momentum: Rate | None = None,
     nesterov: bool = False,
     bias_correction: bool = False,
     **options: Unpack[Options],
@@ -82,7 +82,7 @@ def rmsprop(
     [-2.0]
     """
     values = {
-        "decay": number("rmsprop", "decay", decay, low=0, below=1),
+        "decay": rate("rmsprop", "decay", decay, below=1),
         "eps": number("rmsprop", "eps", eps, low=0),
         "initial_scale": number("rmsprop", "initial_scale", initial_scale, low=0),
         "momentum": checked_momentum("rmsprop", momentum, nesterov),
@@ -118,7 +118,7 @@ def _adadelta(
 
 def adadelta(
     lr: Rate = 1.0,
-    rho: Scalar = 0.9,
+    rho: Rate = 0.9,
     eps: Scalar = 1e-6,
     weight_decay: Rate = 0.0,
     weight_decay_mask: Mask | None = None,
@@ -137,7 +137,7 @@ def adadelta(
     [-1.0]
     """
     values = {
-        "rho": number("adadelta", "rho", rho, low=0, below=1),
+        "rho": rate("adadelta", "rho", rho, below=1),
         "eps": number("adadelta", "eps", eps, low=0),
         "weight_decay": rate("adadelta", "weight_decay", weight_decay),
     }

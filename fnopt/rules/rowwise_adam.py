@@ -54,7 +54,7 @@ def _rowwise_adam(
 
 
 def rowwise_adam(
-    lr: Rate | None = None, b1: Scalar = 0.9, b2: Scalar = 0.999, eps: Scalar = 1e-8, **options: Unpack[Options]
+    lr: Rate | None = None, b1: Rate = 0.9, b2: Rate = 0.999, eps: Scalar = 1e-8, **options: Unpack[Options]
 ) -> Optimizer:
     """Adam with one second moment for each row, as FBGEMM's partial row-wise Adam.
 

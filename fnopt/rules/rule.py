@@ -53,6 +53,7 @@ def rule(
     The function is `(param, grad, *slots, *, lr, ...) -> (param, *slots)`, on arrays of at least float32.
     Its keyword-only arguments are the hyperparameters. One named `count` is given the number of this step,
     from 1, since the leaf's first or a `restart`. The result is called as `my_rule(lr, **hyperparameters)`.
+    A function given for a hyperparameter is a schedule of the step, from 0, unless the formula itself calls it.
 
     Args:
         function: The formula.
@@ -190,7 +191,9 @@ class Rule(FormulaStage):
         return self._rates(shared, step, float)
 
     def idle(self) -> Idle | str:
-        return self.formula.idle(self.hyperparameters) if self.formula.idle else "its idle steps depend on each other"
+        if self.formula.idle:
+            return self.formula.idle(self.hyperparameters | self.schedules)
+        return "its idle steps depend on each other"
 
     @property
     def mask(self) -> Mask:
@@ -233,18 +236,11 @@ class Rule(FormulaStage):
         shown |= {"mask" if "mask" in keywords else "weight_decay_mask": self.mask} if self.decay_mask else {}
         return shown | ({"slot_dtype": self.slot_dtype.name} if self.slot_dtype else {})
 
-    def _may_be_schedule(self, key: str) -> bool:
-        return key in (*self.formula.rates, "weight_decay")
-
     def _rates(self, shared: Shared, step: jax.Array, dtype: DTypeLike) -> Metrics:
         """The learning rates of one step, with the overrides of `set_lr`."""
 
         def overridden(schedule: object) -> jax.Array:
             rate = jnp.asarray(hyper.at_step(schedule, step, dtype), dtype)
-            if rate.ndim:
-                raise ValueError(
-                    f"The schedule of {self.name} must return one number, but returned shape {rate.shape}."
-                )
             fixed, scale = shared["lr_fixed"].astype(rate.dtype), shared["lr_scale"].astype(rate.dtype)
             return scale * jnp.where(fixed < 0, rate, fixed)
 

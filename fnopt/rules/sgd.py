@@ -6,18 +6,18 @@ from typing import Unpack
 import jax
 import jax.numpy as jnp
 
-from fnopt.optim.hyper import Hyperparameters, Rate, Scalar, flags, is_zero, number
+from fnopt.optim.hyper import Hyperparameters, Rate, Scalar, flags, is_zero, rate
 from fnopt.optim.optimizer import Optimizer
-from fnopt.optim.stage import Idle
+from fnopt.optim.stage import Fade, Idle, Slots
 from fnopt.rules.formula import SlotValues, Updated
 from fnopt.rules.idle import coasting
 from fnopt.rules.rule import Options, builtin_rule
 
 
-def checked_momentum(owner: str, momentum: Scalar | None, nesterov: bool = False) -> Scalar | None:
+def checked_momentum(owner: str, momentum: Rate | None, nesterov: bool = False) -> Rate | None:
     if nesterov and momentum is None:
         raise ValueError(f"{owner} has nesterov=True but no momentum. Pass one, such as momentum=0.9.")
-    return None if momentum is None else number(owner, "momentum", momentum, low=0, below=1)
+    return None if momentum is None else rate(owner, "momentum", momentum, below=1)
 
 
 def velocity_slot(param: jax.Array, values: Hyperparameters) -> SlotValues:
@@ -34,16 +34,16 @@ def with_momentum(
     return (step + momentum * velocity if nesterov else velocity), velocity
 
 
-def momentum_idle(values: Hyperparameters, lr_in_velocity: bool, fade: Mapping[str, Scalar]) -> Idle:
+def momentum_idle(values: Hyperparameters, lr_in_velocity: bool, fade: Mapping[str, Fade]) -> Idle:
     """The zero-gradient step of a rule with momentum. `fade` is for its slots other than the velocity."""
-    momentum, ahead = values["momentum"], int(values["nesterov"])
-    if is_zero(momentum):
+    if is_zero(values["momentum"]):
         return Idle(fade=fade)
-    return coasting(
-        lambda slots: slots["velocity"],
-        lambda context, age: (1 if lr_in_velocity else context["lr"]) * momentum ** (age + ahead),
-        fade={**fade, "velocity": momentum},
-    )
+
+    def distance(context: Hyperparameters, faded: Slots) -> jax.Array:
+        step = faded["velocity"] * context["momentum"] ** (2 if values["nesterov"] else 1)
+        return step if lr_in_velocity else context["lr"] * step
+
+    return coasting(lambda slots: slots["velocity"], distance, fade={**fade, "velocity": values["momentum"]})
 
 
 @builtin_rule(init=velocity_slot, idle=lambda values: momentum_idle(values, values["lr_in_velocity"], {}), linear=True)
@@ -63,7 +63,7 @@ def _sgd(
 
 def sgd(
     lr: Rate | None = None,
-    momentum: Scalar | None = None,
+    momentum: Rate | None = None,
     nesterov: bool = False,
     *,
     lr_in_velocity: bool = False,
@@ -102,7 +102,7 @@ def _exponentiated_gradient(
 
 
 def exponentiated_gradient(
-    lr: Rate | None = None, momentum: Scalar | None = None, **options: Unpack[Options]
+    lr: Rate | None = None, momentum: Rate | None = None, **options: Unpack[Options]
 ) -> Optimizer:
     """Exponentiated gradient (Kivinen and Warmuth, 1997): a vector, or each row, stays on the simplex.
 

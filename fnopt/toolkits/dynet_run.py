@@ -154,7 +154,8 @@ def _trainer_settings(rule: Stage) -> Settings:
     arguments = {key: value for key, value in rule.arguments().items() if key not in ("lr", *_ONLY_AT_THE_START)}
     arguments = {key: x for key, x in arguments.items() if not (key.startswith("bias_correction_") and x)}
     for name, known in _RULES.items():
-        if known.kind == rule.kind and arguments.keys() - known.hyperparameters.values() == set(known.flags):
+        is_same = known.kind == rule.kind and arguments.keys() - known.hyperparameters.values() == set(known.flags)
+        if is_same and not any(map(callable, arguments.values())):
             values = {theirs: float(arguments.get(ours, 0)) for theirs, ours in known.hyperparameters.items()}
             return {"trainer": name, **dict.fromkeys(TRAINERS[name].fields, 0), **values}
     raise FormatError(f"no DyNet trainer takes the steps of {rule!r}. Use fnopt.presets.dynet")

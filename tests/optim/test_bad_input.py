@@ -99,7 +99,7 @@ def test_a_composition_that_cannot_work_is_refused_at_init(opt, message):
         (lambda: adam("1e-3"), TypeError, "one number for lr"),
         (lambda: adam(np.ones(2)), TypeError, "jax.vmap"),
         (lambda: adam(0.1, b2=1.0), ValueError, "b2 to be at least 0 and below 1"),
-        (lambda: adam(0.1, b1=lambda step: 0.9), TypeError, "schedule"),
+        (lambda: adam(0.1, eps=lambda step: 1e-8), TypeError, "schedule"),
         (lambda: adam(0.1, eps=-1e-8), ValueError, "eps"),
         (lambda: adam(0.1, betas=(0.9, 0.99)), TypeError, "no hyperparameter 'betas'.*b1"),
         (lambda: adam(0.1, weight_decay=0.1), TypeError, "no hyperparameter 'weight_decay'"),

@@ -79,6 +79,7 @@ PAIRS = {
     "adadelta": same("adadelta", eps=1e-2),
     "adamw": same("adamw", eps=1e-4, weight_decay=0.3),
     "nadam": same("adam", b1=0.8, b2=0.95, eps=1e-3, nesterov=True),
+    "eps_root": same("adam", b2=0.99, eps=1e-3, eps_root=1e-6),
     "adamw_no_momentum": same("adamw", b1=0.0, eps=1e-3, weight_decay=0.1),
     "amsgrad": same("amsgrad", b2=0.9, eps=1e-3),
 }
@@ -115,11 +116,18 @@ def test_lion_matches_optax_on_given_gradients():
 
 
 @pytest.mark.parametrize(
-    ("b1", "b2", "eps", "weight_decay"), [(0.9, 0.999, 1e-8, 1e-6), (0.99, 0.99, 1e-15, 0.1), (0.9, 0.95, 1e-2, 0.01)]
+    ("b1", "b2", "eps", "eps_root", "weight_decay"),
+    [
+        (0.9, 0.999, 1e-8, 0, 1e-6),
+        (0.99, 0.99, 1e-15, 0, 0.1),
+        (0.9, 0.95, 1e-2, 0, 0.01),
+        (0.9, 0.99, 1e-15, 1e-15, 1e-6),  # Instant-NGP's.
+    ],
 )
-def test_error_against_float64_is_like_float32_optax(b1, b2, eps, weight_decay):
+def test_error_against_float64_is_like_float32_optax(b1, b2, eps, eps_root, weight_decay):
     rate = optax.warmup_cosine_decay_schedule(0.0, 0.01, 50, 1000)
     hyperparameters, batches = {"b1": b1, "b2": b2, "eps": eps, "weight_decay": weight_decay}, zipf(1000)
+    hyperparameters["eps_root"] = eps_root
     opt, tx = fnopt.exact(fnopt.adamw(rate, **hyperparameters), lag=True), optax.adamw(rate, **hyperparameters)
     with jax.enable_x64():
         truth = np.asarray(train_optax(tx, table(dtype=np.float64), batches)[0])
@@ -286,7 +294,7 @@ class TestSmallCases:
     ("inner", "reason"),
     [
         (fnopt.adam(0.01, b1=0.99, b2=0.95, eps=1e-3), r"'adam'.*b1\*\*2"),
-        (fnopt.adam(0.01, eps_root=1e-6), "'adam'.*eps_root"),
+        (fnopt.amsgrad(0.01, b2=optax.linear_schedule(0.9, 0.99, 2)), "'amsgrad'.*schedule for b2"),
         (fnopt.chain(fnopt.sgd(0.1, 0.9), fnopt.max_norm(15.0)), "'max_norm'.*not linear"),
         (fnopt.ftrl(0.1, l1=0.01), "'ftrl'.*recomputes"),
     ],
