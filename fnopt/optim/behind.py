@@ -1,4 +1,4 @@
-"""What is done before and after a program about the tables that it leaves behind under `exact`."""
+"""What is done before and after a program about the tables that it leaves behind."""
 
 import dataclasses
 from collections.abc import Collection, Iterable
@@ -37,9 +37,9 @@ class Behind:
             self._has_warned = True
             warn(
                 f"Each step on {paths.listing(table.path for table in self.stepped)} costs the whole table, because "
-                "under `exact` a table that leaves your own jit is brought up to date. To pay only for the touched "
-                "rows, call train_step's function outside jit, or use `exact(..., lag=True)` and settle the table "
-                "before you read it."
+                "under `exact` or `average` a table that leaves your own jit is brought up to date. To pay only for "
+                "the touched rows, call train_step's function outside jit. Or use `exact(..., lag=True)` and settle "
+                "the table before you read it, or `average(..., lag=True)` and settle it before you edit it."
             )
         for table in self.stepped:
             settled = table.settled([results[i] for i in table.lagging], [results[i] for i in table.context])

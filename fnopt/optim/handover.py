@@ -1,24 +1,20 @@
 """Taking over a state from outside: the checks that need its values, and so are made before a program runs."""
 
-import functools
-import operator
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import jax
 import jax.core
 import numpy as np
 
 from fnopt.optim import ledger as ledgers
-from fnopt.optim import step
 from fnopt.optim.log import Log
 from fnopt.optim.pending import Owner
 from fnopt.optim.plan import Plan
 from fnopt.optim.stage import Stage
 from fnopt.optim.state import State, made_by
-from fnopt.params import paths
-from fnopt.params.paths import PyTree, PyTreeDef, is_deleted
+from fnopt.params.paths import PyTree, is_deleted
 
 SETTLE_FIRST = "Call `params, state = old_opt.settle(params, state)` first."
 
@@ -49,13 +45,6 @@ def check_pending(plan: Plan, state: State) -> None:
             )
 
 
-class _Source(NamedTuple):
-    """Who returned a state and, if it has an average, with which parameters."""
-
-    handover: "Handover"
-    params: tuple[list[Any], PyTreeDef] | None
-
-
 class Handover:
     """What an optimizer does on the host around each program. It reads no array of a state that it returned itself."""
 
@@ -72,47 +61,28 @@ class Handover:
                 self._check_maker(state)
             if state.ledgers and not isinstance(state.step, jax.core.Tracer):
                 check_pending(self._plan(params), state)
-        return before_edits(params, state)
+        return state
 
     def returned(self, state: State) -> bool:
         """Whether the state is a result of this optimizer."""
-        return getattr(getattr(state.log, "source", None), "handover", None) is self
+        return getattr(state.log, "source", None) is self
 
     def lending(self, params: PyTree, state: State) -> AbstractContextManager[tuple[PyTree, State]]:
         """The parameters and the accepted state as they are stored, for a program that only reads them."""
+        if not (self.has_average or getattr(state, "ledgers", None)):
+            return nullcontext((params, state))
         return self.owner.lending(params, self.accept(params, state))
 
-    def release(self, params: PyTree, state: State) -> None:
+    def release(self, state: State) -> None:
         """Mark a result as this optimizer's own."""
         if isinstance(state.log, Log) and not isinstance(state.step, jax.core.Tracer):
-            state.log.source = _Source(self, jax.tree.flatten(params) if self.has_average else None)
+            state.log.source = self
 
     def _check_maker(self, state: State) -> None:
         recorded = on_host(state.log.get("made_by", 0))
-        if recorded is not None and recorded.all() and (own := made_by(self._stages)) and (recorded != own).any():
+        if recorded is not None and (recorded > 0).all() and (own := made_by(self._stages)) and (recorded != own).any():
             raise ValueError(
                 f"The state comes from the `init` of an optimizer with other hyperparameters than this step's, which "
                 f"has {', '.join(map(repr, self._stages.values()))}. A step keeps the optimizer that it was made with: "
                 "call train_step again with the new one, or use `opt.init(params, keep=state)` with the step's."
             )
-
-    @functools.cached_property
-    def catch_up(self) -> Callable[[paths.Arrays, PyTree], PyTree]:
-        return jax.jit(functools.partial(step.settle_averages, self._stages))
-
-
-def before_edits(params: PyTree, state: State) -> State:
-    """The state, in which the averages of an array that was replaced have the samples that its idle rows missed.
-
-    Those samples are the values that the rows had before.
-    """
-    source: _Source | None = getattr(state.log, "source", None)
-    if source is None or source.params is None or is_deleted(state.step):
-        return state
-    (leaves, structure), present = source.params, jax.tree.leaves(params)
-    if len(leaves) == len(present) and all(map(operator.is_, leaves, present)):
-        return state
-    old, new = paths.arrays(structure.unflatten(leaves)), paths.arrays(params)
-    edited = {p: x for p, x in old.items() if x is not new.get(p, x) and not is_deleted(x) and p not in state.ledgers}
-    slots = source.handover.catch_up(edited, state.slots)
-    return state._replace(slots={label: own | slots.get(label, {}) for label, own in state.slots.items()})

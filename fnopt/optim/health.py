@@ -14,7 +14,7 @@ from fnopt.optim.log import Log
 from fnopt.optim.plan import Leaf, Plan
 from fnopt.optim.scaling import LossScale
 from fnopt.optim.stage import Shared, Stage
-from fnopt.optim.state import State, path_code, path_with_code
+from fnopt.optim.state import State, is_stepped_by_another, path_code, path_with_code
 from fnopt.params import paths
 
 SquareSums = Mapping[tuple[str, ...], jax.Array]
@@ -73,6 +73,11 @@ def record(plan: Plan, square_sums: SquareSums, stages: Mapping[str, jax.Array |
 
 def check(state: State, stages: Mapping[str, Stage]) -> None:
     """`Optimizer.check`: look in the log, and then in the slots."""
+    if is_stepped_by_another(stages, state.log).any():
+        raise ValueError(
+            "The state's steps were taken by an optimizer with other hyperparameters than this one. A jitted function "
+            "keeps the optimizer that it was traced with: define and jit the step again."
+        )
     bad_ids.check(state)
     guards = [label for label, stage in stages.items() if stage.phase == "guard"]
     advice = "Lower the learning rate, or look for a division by zero or an id out of range. "

@@ -133,7 +133,7 @@ class InPlace:
         self._is_new, self._last = False, None if is_traced or not new else _Results(route, results, new)
         params, state = outcome.structure.unflatten(results)
         if self._handover:
-            self._handover.release(params, state)
+            self._handover.release(state)
         return params, state, *others
 
     def trace(self, params: PyTree, state: State, /, *args: PyTree, **kwargs: PyTree) -> jax.stages.Traced:

@@ -33,7 +33,7 @@ class Log(dict[str, jax.Array], metaclass=FlaxSerializable):
 
     | Key | Meaning |
     |---|---|
-    | `made_by` | A checksum of the hyperparameters that `init` saw. The first step clears it |
+    | `made_by` | A checksum of `init`'s hyperparameters. A step clears it, or if it had others, puts minus theirs |
     | `idle_under` | For each ledger, a checksum of the hyperparameters with which its rows must catch up |
     | `collected_every` | What `accumulate` has divided the collected gradients by |
     | `joined/<stage>/<path>` | The stage's count when it gained that leaf, if that was not at the start |

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import nullcontext
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -17,7 +16,7 @@ from fnopt.engine.mesh import auto_partitioned, mesh_of, shard_axes
 from fnopt.engine.program import RowGradient
 from fnopt.optim import accumulation, gradients, health, nodes, pending, step
 from fnopt.optim.assignment import check_assignment
-from fnopt.optim.handover import Handover, before_edits
+from fnopt.optim.handover import Handover
 from fnopt.optim.hyper import Scalar, number
 from fnopt.optim.in_place import InPlace, Writes
 from fnopt.optim.initial import as_state, initial_state
@@ -27,7 +26,7 @@ from fnopt.optim.plan import Leaf, Plan, make_plan
 from fnopt.optim.reset import NewValues, ResetRows
 from fnopt.optim.sharding import state_shardings
 from fnopt.optim.stage import Averaging, ExtraArgs, Metrics, Shared, Stage
-from fnopt.optim.state import State, check_layout, fresh, require_state
+from fnopt.optim.state import State, check_layout, fresh, is_stepped_by_another, require_state, stepped_by
 from fnopt.params import interrupts, paths
 from fnopt.params.displayable import Displayable
 from fnopt.params.pages import prefer_huge_pages
@@ -111,9 +110,7 @@ class Optimizer(Displayable):
         """
         paths.refuse_hidden_arrays(params)
         planned = self._plan(params)
-        state = initial_state(
-            planned.plan, planned.arrays, None if keep is None else before_edits(params, as_state(keep))
-        )
+        state = initial_state(planned.plan, planned.arrays, None if keep is None else as_state(keep))
         prefer_huge_pages((planned.arrays, state))
         return state
 
@@ -157,7 +154,7 @@ class Optimizer(Displayable):
         | Key | Meaning |
         |---|---|
         | `step` | Steps taken |
-        | `<rule>/lr` | The rate of the next step |
+        | `<rule>/lr` | The rate of the next step. NaN if another optimizer is stepping this one's state |
         | `clip_by_global_norm/norm`, `.../clips` | The last norm before clipping; the steps clipped |
         | `skip_nonfinite/skips` | Steps skipped |
         | `loss_scale/scale`, `.../skips` | The factor of the next loss; the overflows so far |
@@ -322,8 +319,7 @@ class Optimizer(Displayable):
             return derivative.value_and_grad((params, *args), kwargs, planned.setting(state))
 
         def wrapped(params: PyTree, state: State, /, *args: PyTree, **kwargs: PyTree) -> tuple[PyTree, PyTree]:
-            has_ledgers = getattr(state, "ledgers", None)
-            with self._handover.lending(params, state) if has_ledgers else nullcontext((params, state)) as stored:
+            with self._handover.lending(params, state) as stored:
                 params, *rest = with_float_arrays((stored[0], *args), derivative.positions)
                 return Retraced(compute, max(derivative.positions) + 2)(params, stored[1], *rest, **kwargs)
 
@@ -377,9 +373,9 @@ class Optimizer(Displayable):
         by_rows = frozenset(path for path, grad in given.items() if isinstance(grad, RowGradient))
         if planned.plan.outer:  # Rows that an earlier call collected may be stepped now.
             by_rows |= planned.plan.leaves.keys() - given.keys()
-        return *self._apply(planned, state, given, extra), Writes(
-            planned.plan, frozenset(planned.arrays), by_rows, True
-        )
+        params, state = self._apply(planned, state, given, extra)
+        state = state._replace(log=stepped_by(self._stages, state.log))
+        return params, state, Writes(planned.plan, frozenset(planned.arrays), by_rows, True)
 
     def _warn_if_dense(self, plan: Plan, sparse: list[str]) -> None:
         causes = {path: cause for path in sparse if (cause := plan.leaves[path].dense_cause)}
@@ -472,6 +468,8 @@ class Optimizer(Displayable):
             found = {"step": step, "rows_updated": log["rows_updated"], "nonfinite": log["nonfinite"]}
             for label, stage in self._stages.items():
                 found |= {f"{label}/{key}": value for key, value in stage.info(shared[label], step).items()}
+            is_foreign = is_stepped_by_another(self._stages, log)
+            found |= {key: jnp.where(is_foreign, jnp.nan, x) for key, x in found.items() if key.endswith("/lr")}
             return jax.tree.map(jnp.copy, found)
 
         return jax.jit(info)

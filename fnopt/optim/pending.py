@@ -1,8 +1,9 @@
 """Arrays that apply their pending idle steps when they are first read, so that whatever a program reads is current.
 
-Under `exact` a step returns a table, its slots and its stamps as `Pending` leaves. The optimizer that made them takes
-them back as they are stored. Any other use settles them all, once and in place. So the tree and the stored format are
-those of plain arrays, and plain arrays are always parameters and a state that belong together.
+Under `exact` or `average` a step returns a large table, its slots and its stamps as `Pending` leaves. The optimizer
+that made them takes them back as they are stored. Any other use, such as an edit, first settles them all, once and in
+place. So the tree and the stored format are those of plain arrays, and plain arrays are always parameters and a state
+that belong together.
 """
 
 import contextlib
@@ -31,20 +32,21 @@ _TOO_OFTEN = 20
 
 
 class Table:
-    """Where a table with a ledger lies among the leaves of `(params, state)`, and the program that settles it."""
+    """Where a table that falls behind lies among the leaves of `(params, state)`, and the program that settles it."""
 
     def __init__(self, plan: Plan, leaf: Leaf, numbered: State) -> None:
         """`numbered` is the state with each leaf replaced by its position."""
         self.path, self._plan, own = leaf.path, plan, {entry.label for entry in leaf.stages}
         slots = {label: {leaf.path: x[leaf.path]} if label in own else {} for label, x in numbered.slots.items()}
         log = Log({key: position for key, position in numbered.log.items() if is_history(key)})
-        ledger, param = numbered.ledgers[leaf.path], plan.order.index(leaf.path)
-        part = {leaf.path: param}, State(numbered.step, {}, slots, {leaf.path: ledger}, log)
+        ledgers, param = {p: x for p, x in numbered.ledgers.items() if p == leaf.path}, plan.order.index(leaf.path)
+        part = {leaf.path: param}, State(numbered.step, {}, slots, ledgers, log)
         self._order, self._structure = jax.tree.flatten(part)
         with_rows = [x for label in own for name, x in slots[label][leaf.path].items() if name != SCALARS]
-        self.lagging: list[int] = sorted(jax.tree.leaves([param, with_rows, ledger["stamp"], ledger["settled"]]))
+        stamps = [(ledger["stamp"], ledger["settled"]) for ledger in ledgers.values()]
+        self.lagging: list[int] = sorted(jax.tree.leaves([param, with_rows, stamps]))
         """The positions of the arrays that settling changes. The parameter's is first."""
-        self.clocks: tuple[Any, Any] = ledger["clock"], ledger["settled"]
+        self.clocks: list[Any] = [ledger[key] for ledger in ledgers.values() for key in ("clock", "settled")]
         self.context = [position for position in self._order if position not in self.lagging]
         self._programs: dict[Any, Callable[..., list[jax.Array]]] = {}
 
@@ -67,7 +69,7 @@ def tables(plan: Plan, state: State) -> list[Table]:
     """The tables that must be current whenever they are read."""
     leaves, structure = jax.tree.flatten(state)
     numbered = structure.unflatten(range(len(plan.order), len(plan.order) + len(leaves)))
-    return [Table(plan, leaf, numbered) for leaf in plan.leaves.values() if leaf.has_ledger and not leaf.may_lag]
+    return [Table(plan, leaf, numbered) for leaf in plan.leaves.values() if leaf.falls_behind and not leaf.may_lag]
 
 
 class Owner:
@@ -102,9 +104,6 @@ class Owner:
     @contextlib.contextmanager
     def lending(self, params: PyTree, state: State) -> Iterator[tuple[PyTree, State]]:
         """The parameters and the state as they are stored, for a program that only reads them."""
-        if not getattr(state, "ledgers", None):
-            yield params, state
-            return
         with self.lock:
             leaves, structure = jax.tree.flatten((params, state))
             leaves = self.stored(leaves)
@@ -130,9 +129,9 @@ class Owner:
         self._settles[path] = self._calls, count + 1 if count >= _TOO_OFTEN or self._calls - last <= 2 else 1
         if self._settles[path][1] == _TOO_OFTEN:
             warn(
-                f"{path!r} is read after nearly every step, and under `exact` each such read brings the whole table up "
-                "to date. Read it less often, and take gradients with train_step or opt.value_and_grad, which read "
-                "only the rows that they need."
+                f"{path!r} is read after nearly every step, and under `exact` or `average` each such read brings the "
+                "whole table up to date. Read it less often, and take gradients with train_step or "
+                "opt.value_and_grad, which read only the rows that they need."
             )
 
 

@@ -23,8 +23,8 @@ from fnopt.params.packed import is_packed, packed_paths
 from fnopt.params.paths import Arrays, PyTree, PyTreeDef
 
 _PHASES = ("grad", "rule", "param")
-# Under `exact`, a smaller leaf is stepped whole: a ledger would cost more than it saves.
-_LEDGER_MIN_SIZE, _LEDGER_MIN_ROWS = 2**16, 256
+# A smaller leaf is brought up to date at every step: putting that off would cost more than it saves.
+_LARGE_SIZE, _LARGE_ROWS = 2**16, 256
 _OPTAX_IS_DENSE = (
     "an Optax transformation is given the whole gradient. One that treats each row on its own, as optax.adamw does, "
     "steps only the touched rows if it is wrapped in `fnopt.from_optax(tx, rowwise=True)`"
@@ -125,16 +125,24 @@ class Leaf:
         return {label: idle for label, idle in found.items() if isinstance(idle, str) or idle.changes_anything}
 
     @functools.cached_property
+    def is_large(self) -> bool:
+        return math.prod(self.shape) >= _LARGE_SIZE and self.shape[0] >= _LARGE_ROWS
+
+    @functools.cached_property
     def has_ledger(self) -> bool:
         """Whether idle steps are put off and recorded in a ledger, and not applied to every row at once."""
-        large = math.prod(self.shape) >= _LEDGER_MIN_SIZE and self.shape[0] >= _LEDGER_MIN_ROWS
         has_closed_form = not self.couples_rows and not any(isinstance(idle, str) for idle in self.idles.values())
-        return bool(self.idles) and large and has_closed_form
+        return bool(self.idles) and self.is_large and has_closed_form
+
+    @functools.cached_property
+    def falls_behind(self) -> bool:
+        """Whether a step by rows puts off the other rows' idle steps, or the samples of their average."""
+        return self.has_ledger or (bool(self.average_slots) and self.is_large and not self.idles)
 
     @functools.cached_property
     def may_lag(self) -> bool:
         """Whether the user has taken on settling it."""
-        return self.lagging.issuperset(self.idles)
+        return self.lagging.issuperset(self.idles or self.average_slots)
 
     @functools.cached_property
     def dense_cause(self) -> tuple[str, str] | None:

@@ -92,6 +92,17 @@ def made_by(stages: Mapping[str, Stage]) -> int:
     return checksum([stage.fingerprint() for stage in stages.values()])
 
 
+def stepped_by(stages: Mapping[str, Stage], log: Log) -> Log:
+    """The log after a step. Inside a user's `jit` nothing can refuse another optimizer's state, so it is noted."""
+    recorded, own = log["made_by"], made_by(stages)
+    return log | {"made_by": jnp.where((recorded == 0) | (recorded == own), 0, -own).astype(recorded.dtype)}
+
+
+def is_stepped_by_another(stages: Mapping[str, Stage], log: Mapping[str, jax.Array]) -> jax.Array:
+    """Whether the state's steps were taken with other hyperparameters than these stages and its `init` had."""
+    return (log["made_by"] < 0) & (log["made_by"] != -(own := made_by(stages))) & (own != 0)
+
+
 def idle_under(plan: Plan) -> Arrays:
     signatures = [ledgers.signature(leaf) for leaf in plan.leaves.values() if leaf.has_ledger]
     return {"idle_under": jnp.array(signatures, jnp.int32)} if signatures else {}

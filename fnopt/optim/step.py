@@ -92,15 +92,23 @@ def take(
     log = health.record(plan, square_sums, {label: prepared[label].finite for label in prepared}, state)
     log = leaves.select(allowed, log, state.log)
     should_step = health.should_step(list(plan.leaves.values()), verdicts, allowed)
-    stepped_log = log | {"rows_updated": rows_updated, "made_by": jnp.zeros_like(log["made_by"])} | idle_under(plan)
+    stepped_log = log | {"rows_updated": rows_updated} | idle_under(plan)
     step, log = leaves.select(should_step, (incremented(state.step), stepped_log), (state.step, log))
-    return merge_leaves(params, state._replace(step=step, stages=state.stages | shared, log=log), parts)
+    params, state = merge_leaves(params, state._replace(step=step, stages=state.stages | shared, log=log), parts)
+    missed = (path for group in groups if _misses_samples(group) for path in group.paths)
+    return params, _settle_averages(plan, {path: params[path] for path in missed}, state)
+
+
+def _misses_samples(group: Group) -> bool:
+    """Whether a step leaves out rows whose averages nothing would bring up to date before they are edited."""
+    if isinstance(group, WholeLeaf):
+        return group.grad.touched is not None and not group.leaf.idles
+    return not group.leaf.idles and not all(leaf.falls_behind for leaf in group.members)
 
 
 def settle(plan: Plan, params: Arrays, state: State) -> tuple[Arrays, State]:
     """Apply the pending idle steps of every table that has a ledger, and bring every average up to date."""
-    averages = settle_averages(plan.stages, {p: x for p, x in params.items() if p not in state.ledgers}, state.slots)
-    state = state._replace(slots={label: own | averages.get(label, {}) for label, own in state.slots.items()})
+    state = _settle_averages(plan, {path: x for path, x in params.items() if path not in state.ledgers}, state)
     parts, traces = {}, SharedTraces()
     for path in state.ledgers:
         stored, leaf_state = split_leaf(plan.leaves[path], params, state)
@@ -109,17 +117,20 @@ def settle(plan: Plan, params: Arrays, state: State) -> tuple[Arrays, State]:
     return merge_leaves(params, state, parts)
 
 
-def settle_averages(stages: Mapping[str, Stage], params: Arrays, slots: PyTree) -> PyTree:
-    """By label and path, the averages of these leaves, which have no ledger, with the samples that idle rows missed."""
+def _settle_averages(plan: Plan, params: Arrays, state: State) -> State:
+    """Give the averages of these leaves, which have no ledger, the samples that their idle rows missed."""
 
     def caught_up(stage: Stage, param: jax.Array, own: PyTree) -> PyTree:
         return own | stage.catch_up(param.astype(wide_dtype(param.dtype)), own, own[SCALARS])
 
-    return {
-        label: {path: caught_up(stage, params[path], own) for path, own in slots[label].items() if path in params}
-        for label, stage in stages.items()
+    averages = {
+        label: {
+            path: caught_up(stage, params[path], x) if path in params else x for path, x in state.slots[label].items()
+        }
+        for label, stage in plan.stages.items()
         if stage.average_slot
     }
+    return state._replace(slots=state.slots | averages)
 
 
 def settled(plan: Plan, params: Arrays, state: State) -> Arrays:

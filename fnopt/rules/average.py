@@ -14,6 +14,7 @@ from fnopt.engine.indexing import along_rows
 from fnopt.optim import hyper
 from fnopt.optim.counts import elapsed, ticked
 from fnopt.optim.hyper import Scalar
+from fnopt.optim.nodes import Exact
 from fnopt.optim.optimizer import Optimizer
 from fnopt.optim.stage import (
     SCALARS,
@@ -113,13 +114,16 @@ def _lost(value: jax.Array, error: jax.Array, weight: jax.Array, samples: jax.Ar
     return jnp.where(is_due, jnp.where(error > 0, spacing, -spacing), 0)
 
 
-def average(decay: Scalar | None = None, every: int = 1, *, name: str | None = None) -> Optimizer:
+def average(decay: Scalar | None = None, every: int = 1, *, lag: bool = False, name: str | None = None) -> Optimizer:
     """Keep a moving average of the parameters, to be read with `opt.averaged(params, state)`.
 
         average = decay * average + (1 - decay) * param
 
     Without `decay` it is the plain mean of all samples. Steps 1, `1 + every`, and so on are sampled; the
     initial values are not. It costs only the touched rows, and still equals the average of the whole table.
+
+    The other rows of a large table take their samples when it is next read or edited. That cannot be seen from inside
+    your own `jit`, so there they take them at every step, unless you pass `lag` and call `opt.settle` before an edit.
 
     >>> import fnopt
     >>> opt, w = fnopt.chain(fnopt.sgd(1.0), average()), jnp.zeros(1)
@@ -130,4 +134,5 @@ def average(decay: Scalar | None = None, every: int = 1, *, name: str | None = N
     """
     decay = None if decay is None else hyper.number("average", "decay", decay, low=0, below=1)
     name = hyper.stage_name("average", name)
-    return Optimizer(Average(name=name, decay=decay, every=hyper.count("average", "every", every)))
+    stage = Average(name=name, decay=decay, every=hyper.count("average", "every", every))
+    return Optimizer(Exact(stage, warn=True, lag=True) if lag else stage)

@@ -151,6 +151,8 @@ class Derivative:
         must_be_sparse, must_be_dense = self._matching(args)
         accesses: dict[int, dict[str, AccessPattern]] = {}
         is_sparse: list[bool] = []
+        is_dense = must_be_dense.issuperset(path for i in self.positions for path in paths.arrays(args[i]))
+        watches = setting.watches and not (is_dense and jax_internals.is_jit_disabled())  # It takes a trace.
 
         def compute(hoists: bool) -> tuple[PyTree, dict[int, dict[str, Derived]], Watched]:
             arguments = {i: _Argument(args[i], {}, ()) for i in self.positions if i}
@@ -164,7 +166,7 @@ class Derivative:
             ]
             frozen = {path: arguments[0].leaves[path] for path in setting.frozen}
             names = [*(path for _, path in keys), *frozen]
-            constants = list(frozen.values()) if setting.watches else None
+            constants = list(frozen.values()) if watches else None
 
             def once(args: Sequence[PyTree]) -> Outcome:
                 def loss(arrays: list[jax.Array]) -> tuple[jax.Array, PyTree]:
@@ -192,7 +194,7 @@ class Derivative:
             by_argument = {i: arguments[i].repacked(own) for i, own in _by_argument(arguments, grads).items()}
             return (value, *aux) if self.has_aux else value, by_argument, watched
 
-        if must_be_dense.issuperset(path for i in self.positions for path in paths.arrays(args[i])):
+        if is_dense and not watches:
             output, grads, watched = compute(hoists=False)
             return Gradients(reveal(output), grads, accesses, watched)
         traced = jax.jit(lambda: compute(hoists=False))

@@ -48,7 +48,7 @@ def derive(
 
     See `Setting` for `scale`, `jax_internals.trace` for `hoists`, and `lookups_first` for `constants`.
     """
-    if not any(role.may_be_rows for role in roles):  # The loss need not be traced, so it runs under `disable_jit`.
+    if constants is None and not any(role.may_be_rows for role in roles):  # The loss need not be traced.
         output, grads = _value_and_grad(function, [source.whole() for source in sources], scale)
         return Derivation(output, [_unscaled(grad, scale) for grad in grads], [AccessPattern()] * len(roles), {})
     traced, types = jax_internals.trace(function, [source.array for source in sources], hoists)

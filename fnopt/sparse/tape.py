@@ -231,15 +231,22 @@ def _cond(eqn: JaxprEqn, bodies: Sequence[Tape], operands: list[Any], taps: list
 
 
 def _while(eqn: JaxprEqn, bodies: Sequence[Tape], operands: list[Any], taps: list[Tap]) -> Any:
-    """No gradient flows back through a while loop, and JAX raises if a tap needs one."""
+    """No gradient flows back through a while loop, and JAX raises if a tap needs one. A watch keeps its largest ids."""
     cond_end = eqn.params["cond_nconsts"]
     body_end, (cond_taps, body_taps) = cond_end + eqn.params["body_nconsts"], _shared_out(bodies, taps)
-    results = lax.while_loop(
-        lambda carry: bodies[0].run([*operands[:cond_end], *carry], cond_taps)[0][0],
-        lambda carry: bodies[1].run([*operands[cond_end:body_end], *carry], body_taps)[0],
-        operands[body_end:],
+    sites = [site for body in bodies for site in body.sites]
+
+    def tested(carry: list[jax.Array], body_ids: list[Ids], before: list[Ids]) -> Any:
+        (goes_on,), cond_ids = bodies[0].run([*operands[:cond_end], *carry], cond_taps)
+        pairs = zip(sites, cond_ids + body_ids, before)
+        return goes_on, carry, [Ids(jnp.maximum(new.ids, old.ids)) if x.length else old for x, new, old in pairs]
+
+    _, results, ids = lax.while_loop(
+        lambda loop: loop[0],
+        lambda loop: tested(*bodies[1].run([*operands[cond_end:body_end], *loop[1]], body_taps), loop[2]),
+        tested(operands[body_end:], list(map(_padding, bodies[1].sites)), list(map(_padding, sites))),
     )
-    return results, [_padding(site) for body in bodies for site in body.sites]
+    return results, ids
 
 
 _CONTROL_FLOW: dict[Any, Callable[..., Any]] = {

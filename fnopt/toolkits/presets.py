@@ -122,7 +122,7 @@ def dynet(
     rule = build(defaults | hyperparameters)
     stages = [rule if sparse else exact(rule, warn=False, lag=lag)]
     if average is not None:
-        stages.append(_dynet_average(average))
+        stages.append(exact(_dynet_average(average), lag=True) if lag else _dynet_average(average))
     if weight_decay != 0:
         stages.append(exact(constraints.weight_decay(weight_decay), lag=lag))
     return chain(*stages) if clip is None else skip_nonfinite(chain(clip_by_global_norm(clip), *stages))

@@ -85,15 +85,50 @@ def test_no_stage_sees_the_step(name):
     assert_refused(fnopt.train_step(loss_of(fnopt.lookup), opt), opt, model())
 
 
-@pytest.mark.parametrize("options", [{"dense": "table"}, {"dense": "table", "microbatches": 2}, {"microbatches": 2}])
+@pytest.mark.parametrize(
+    "options", [{"dense": "table"}, {"dense": "*"}, {"dense": "table", "microbatches": 2}, {"microbatches": 2}]
+)
 def test_dense_tables_and_microbatches(options):
     opt = fnopt.adam(0.1)
     assert_refused(fnopt.train_step(loss_of(fnopt.bag), opt, **options), opt, model())
 
 
-def test_a_frozen_table_poisons_nothing():
+def in_while(table, ids):
+    def body(loop):
+        return loop[0] + 1, loop[1] + table[ids[loop[0]]]
+
+    return jax.lax.while_loop(lambda loop: loop[0] < len(ids), body, (0, jnp.zeros((2, 4))))[1]
+
+
+@jax.custom_jvp
+def in_jvp(table, ids):
+    return table[ids]
+
+
+@jax.custom_vjp
+def in_vjp(table, ids):
+    return table[ids]
+
+
+in_jvp.defjvp(lambda primals, tangents: (in_jvp(*primals), 2 * tangents[0][primals[1]]))
+in_vjp.defvjp(lambda table, ids: (table[ids], ids), lambda ids, g: (jnp.zeros((10, 4)).at[ids].add(2 * g), None))
+
+
+@pytest.mark.parametrize("read", [fnopt.lookup, in_while, in_jvp, in_vjp])
+def test_a_frozen_table_poisons_nothing(read):
     opt = fnopt.freeze(fnopt.adam(0.1), "table")
-    assert_refused(fnopt.train_step(loss_of(fnopt.lookup), opt), opt, model(), "a frozen")
+    assert_refused(fnopt.train_step(loss_of(read), opt), opt, model(), "a frozen")
+
+
+@pytest.mark.parametrize("read", [in_jvp, in_vjp])
+def test_a_dense_table_keeps_its_custom_derivative(read):
+    opt, loss = fnopt.sgd(0.1), loss_of(read)
+    step, expected = (
+        fnopt.train_step(loss, opt, dense="*"),
+        model()["table"] - 0.1 * jax.grad(loss)(model(), GOOD)["table"],
+    )
+    np.testing.assert_allclose(step(model(), opt.init(model()), GOOD)[0]["table"], expected, atol=1e-6)
+    assert_refused(step, opt, model())
 
 
 def test_frozen_rows_hide_no_id():

@@ -1,5 +1,6 @@
 """A state that meets another optimizer, or edited parameters, is carried over rightly or refused."""
 
+import contextlib
 import shutil
 
 import jax
@@ -128,15 +129,34 @@ def test_a_late_table_steps_as_in_a_new_run_also_after_loading(exact, tmp_path):
     assert_close((after["a"][9], after["b"][9]), (-0.1, -0.1))
 
 
-@pytest.mark.parametrize("how", ["step", "keep", "settle"])
-def test_an_edit_leaves_the_past_of_an_average(how):
-    opt, w = fnopt.chain(fnopt.sgd(1.0), fnopt.average()), jnp.zeros(4)
-    w, state = calls(opt, w, opt.init(w), [row(0, 4)] * 9)
-    w, state = jax.jit(opt.settle)(w, state) if how == "settle" else (w, state)
-    w = w.at[3].set(10)
+@pytest.mark.parametrize("rows", [4, ROWS])
+@pytest.mark.parametrize("how", ["step", "keep", "load", "donate", "replace", "jit", "lag"])
+def test_an_edit_leaves_the_past_of_an_average(how, rows, tmp_path):
+    opt, w = fnopt.chain(fnopt.sgd(1.0), fnopt.average(lag=how == "lag")), jnp.zeros(rows)
+    update, state = jax.jit(opt.update) if how in ("jit", "lag") else opt.update, opt.init(w)
+    with pytest.warns(match="average.*lag=True") if (how, rows) == ("jit", ROWS) else contextlib.nullcontext():
+        for _ in range(9):
+            w, state = update(w, row(0, rows), state)
+    w, state = opt.settle(w, state) if how == "lag" else (w, state)
+    if how == "load":
+        fnopt.save(tmp_path / "run.safetensors", (w, state))
+        w, state = fnopt.load(tmp_path / "run.safetensors", like=(w, state))
+    w = jnp.zeros(rows).at[0].set(-9) if how == "replace" else w
+    w = jax.jit(lambda w: w.at[3].set(10), donate_argnums=(0,) * (how == "donate"))(w)
     state = opt.init(w, keep=state) if how == "keep" else state
     assert_close(opt.averaged(w, state)[3], 0)
-    assert_close(opt.averaged(*opt.update(w, row(0, 4), state)), np.array([-5.5, 0, 0, 1]))
+    assert_close(opt.averaged(*update(w, row(0, rows), state))[:4], np.array([-5.5, 0, 0, 1]))
+
+
+def test_a_stale_step_inside_jit_shows():
+    old, new, w = fnopt.sgd(0.1), fnopt.sgd(0.001), jnp.zeros(2)
+    step = jax.jit(fnopt.train_step(jnp.sum, old))
+    w, state, _ = step(*step(w, new.init(w))[:2])
+    assert np.isnan(new.info(state)["sgd/lr"]) and old.info(state)["sgd/lr"] == pytest.approx(0.1)
+    old.check(state)
+    with pytest.raises(ValueError, match="define and jit the step again"):
+        new.check(state)
+    new.check(jax.jit(fnopt.train_step(jnp.sum, new))(w, state)[1])
 
 
 def restored_by_fnopt(folder, like):

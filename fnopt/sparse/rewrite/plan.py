@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fnopt import jax_internals
-from fnopt.jax_internals import AnyJaxpr, JaxprEqn, primitives
+from fnopt.jax_internals import AnyJaxpr, JaxprEqn
 from fnopt.sparse.rewrite.demand import Demand, Lookup, Need, Request
 from fnopt.sparse.rewrite.graph import Graph, Node, Value
 from fnopt.sparse.rewrite.rowwise import ANNOTATIONS
@@ -14,7 +14,7 @@ from fnopt.sparse.rewrite.windows import Mode
 
 _MIN_CONSTANT_SIZE = 2**12  # Entries of a frozen or captured table that is worth reading by rows.
 _MIN_SCORES = 2**12  # An output layer of which each example picks one score is a table from this size on.
-_UNWATCHED = primitives.while_p, primitives.custom_jvp_call_p, primitives.custom_vjp_call_p
+_SAME_ROWS = ANNOTATIONS | {"convert_element_type", "stop_gradient", "stop_inner_gradient"}
 
 
 class Role(NamedTuple):
@@ -74,7 +74,7 @@ class Plan:
     """
 
     def __init__(self, program: AnyJaxpr, roles: Sequence[Role], constants: Sequence[object] | None = None) -> None:
-        expanded: set[int] = set()
+        self._constants, expanded = constants, set[int]()
         while True:  # Tracing a `custom_jvp` rule takes time, so do it only for those that a lookup passes.
             self.graph = Graph(program, expanded)
             self.demand = Demand(self.graph)
@@ -88,24 +88,16 @@ class Plan:
             _refuse_symbolic_lookup(node)
         for node in self.retraced:
             _refuse_diverging_sums(node)
-        self._constants = constants
-        self.watched: dict[Value, int] = {}
-        for value, lookup in self.demand.lookups.items():
-            is_trained = value in self.lookups and any(request.gradient for _, request in self.passages[value].steps)
-            if not is_trained or lookup.window.mode == Mode.CLIP:  # The gradient of a slice has the nearest row's id.
-                self._watch(value)
 
     def _watch(self, lookup: Value) -> None:
-        """Watch a lookup that reaches a table, a parameter or a cast of one, if the tape can bring its ids out."""
+        """Watch a lookup that reaches a table, a parameter or a cast of one."""
         window = self.demand.lookups[lookup].window
         assert lookup.node is not None
         if self._constants is None or not window.strict_axes:
             return
-        if any(node.eqn.primitive in _UNWATCHED for node in lookup.node.enclosing()):
-            return
         passed = self.passages[lookup].values if lookup in self.passages else []
         table = next(filter(self.tables.__contains__, passed), window.operand)
-        while table.node and table.node.name in ANNOTATIONS | {"convert_element_type", "stop_gradient"}:
+        while table.node and table.node.name in _SAME_ROWS:
             table = table.node.inputs[0]
         for place, known in enumerate([*self.graph.inputs, *self._constants]):
             if known is table or known is table.constant:
@@ -137,6 +129,11 @@ class Plan:
                 self.lookups[value], self.passages[value] = lookup, Passage(steps, all(x.name != "cond" for x in calls))
                 self.inlined.update(calls)
                 self.retraced.update(value.node.enclosing(), calls)
+        self.watched: dict[Value, int] = {}
+        for value, lookup in self.demand.lookups.items():
+            is_trained = value in self.lookups and any(request.gradient for _, request in self.passages[value].steps)
+            if not is_trained or lookup.window.mode == Mode.CLIP:  # The gradient of a slice has the nearest row's id.
+                self._watch(value)
 
     def _access(self, value: Value, role: Role) -> AccessPattern:
         """How the loss reads an input. If that makes it a table, it is added to `tables`."""
