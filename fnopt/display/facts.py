@@ -50,7 +50,7 @@ def brief(leaf: Any) -> str:
 
 def scalar(leaf: Any) -> str:
     """The value of a single number that is at hand, or else the leaf's type."""
-    if not is_readable(leaf) or leaf.shape or leaf.dtype.kind not in "iuf":
+    if not is_readable(leaf) or leaf.shape or getattr(leaf.dtype, "kind", "key") not in "iuf":
         return brief(leaf)
     return f"{leaf.item():.4g}" if leaf.dtype.kind == "f" else f"{leaf.item():,}"
 

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
 from fnopt.display import facts
 from fnopt.display.outline import Line, Outline, by_path
@@ -129,12 +130,16 @@ def _node_line(node: nodes.Node) -> Line:
             children = [dataclasses.replace(line, cells={**line.cells, "paths": text}) for line, text in routed]
             return Line("by_path", {"settings": "the first match wins"}, children)
         case nodes.Freeze(inner, pattern, rows):
-            some = f"{counted(int(rows.value.sum()), 'row')} of " if rows else ""
+            some = f"{_frozen_rows(rows.value)} of " if rows else ""
             return Line("freeze", {"settings": f"frozen: {some}{_patterns(pattern)}"}, [_node_line(inner)])
         case nodes.Exact(inner):
             return Line("exact", {"settings": "acts on every row at every step"}, [_node_line(inner)])
         case nodes.Guarded(guard, inner):
             return Line(guard.kind, {"settings": ", ".join(guard.settings())}, [_node_line(inner)])
+
+
+def _frozen_rows(rows: np.ndarray | slice) -> str:
+    return f"rows {rows!r}" if isinstance(rows, slice) else counted(int(rows.sum()), "row")
 
 
 def _patterns(selector: selection.Selector) -> str:

@@ -18,6 +18,7 @@ from fnopt.optim.stage import (
     Context,
     ExtraArgs,
     Idle,
+    Metrics,
     Prepared,
     Scope,
     Slots,
@@ -30,6 +31,8 @@ from fnopt.params.paths import Arrays, PyTree
 
 if TYPE_CHECKING:
     import optax
+
+_RATE = "hyperparams/learning_rate"
 
 
 def transformation_of(value: Any) -> "optax.GradientTransformation | None":
@@ -94,7 +97,22 @@ class OptaxStage(Stage):
 
     @functools.cached_property
     def as_rule(self) -> "OptaxStage":
-        return OptaxRule(name=self.name, parts=self.parts, rowwise=self.rowwise)
+        return self.run_as(OptaxRule, self.rowwise)
+
+    def run_as(self, kind: type["OptaxStage"], rowwise: bool) -> "OptaxStage":
+        """The same transformations in another role. What has been found out about them is shared."""
+        stage = kind(name=self.name, parts=self.parts, rowwise=rowwise)
+        vars(stage)["_probe"] = self._probe
+        return stage
+
+    def settings(self) -> list[str]:
+        return [f"<{', '.join(probe.names_in(self.parts))}>", *super().settings()]
+
+    def info(self, shared: Arrays, step: jax.Array) -> Metrics:
+        """The rates that `inject_hyperparams` has stored, which are those of the last step."""
+        rates = {key.removesuffix(_RATE): x for key, x in shared.get("optax", {}).items() if key.endswith(_RATE)}
+        scale = shared.get("lr_scale", 1)
+        return {"lr" if len(rates) == 1 else f"{where}lr": scale * rate for where, rate in rates.items()}
 
     def arguments(self) -> Hyperparameters:
         return {"rowwise": self.rowwise}

@@ -1,8 +1,9 @@
 """What can be learned about an Optax transformation or a schedule, which say nothing about themselves."""
 
 import functools
-from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+import inspect
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 import jax.core
@@ -20,6 +21,7 @@ T = TypeVar("T")
 
 # What scales the gradient at each step of a run long enough to get past a warm-up or an accumulation.
 _FACTORS = np.array([0.5, 1.5, 1, 0.25, 1.75, 0.75, 1.25, 1], np.float32)
+_ONLY_JOIN = ("chain", "named_chain", "with_extra_args_support")
 
 
 def _evaluate(function: Callable[..., PyTree], *args: np.ndarray) -> PyTree | None:
@@ -61,6 +63,22 @@ def digits(values: PyTree) -> PyTree:
     return jax.tree.map(lambda array: [f"{x:.3g}" for x in array.ravel().tolist()], values)
 
 
+def names_in(value: Any, depth: int = 8) -> list[str]:
+    """For printing: the functions that made the transformations in `value`, which only their closures remember."""
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, tuple | list) and not hasattr(value, "update"):
+        return [name for part in value for name in names_in(part, depth)]
+    if not isinstance(value, tuple) and not getattr(value, "__name__", "").startswith("update"):
+        return []
+    update: Any = getattr(value, "update", value)
+    maker = getattr(update, "__qualname__", type(update).__name__).partition(".")[0]
+    captured = (depth and attempt(lambda: inspect.getclosurevars(update).nonlocals)) or {}
+    injected = getattr(captured.get("inner_factory"), "__name__", None)
+    inner = [injected] if injected else names_in(captured, depth - 1)
+    return inner if maker in _ONLY_JOIN else [f"{maker}({', '.join(inner)})" if inner else maker]
+
+
 class OptaxProbe:
     """What small experiments show about an Optax transformation. Each is run once, when first needed.
 
@@ -72,15 +90,22 @@ class OptaxProbe:
 
     @functools.cached_property
     def coupling(self) -> str | None:
-        """Why it does not treat each row on its own. Two steps show what goes through its state's scalars."""
+        """Why it does not treat each row of a matrix on its own."""
+        return attempt(lambda: self.coupling_on(lambda rows: rows, (3,)))
 
-        def steps(param: jax.Array, grad: jax.Array, state: PyTree, value: jax.Array) -> PyTree:
-            _, state = self._transformation.update(grad, state, param, value=value)
-            updates, state = self._transformation.update(grad, state, param, value=value)
-            return updates, [x for x in jax.tree.leaves(state) if jnp.shape(x)[:1] == param.shape[:1]]
+    def coupling_on(self, tree_of: Callable[[jax.Array], PyTree], row: tuple[int, ...]) -> str | None:
+        """As `coupling`, on a tree made from some rows. Two steps show what goes through its state's scalars."""
 
-        init = self._transformation.init
-        return attempt(lambda: coupling.find(steps, lambda x: [x, x, init(x), jnp.float32(1)], "row", (3,)))
+        def steps(params: PyTree, grads: PyTree, state: PyTree, value: jax.Array) -> PyTree:
+            _, state = self._transformation.update(grads, state, params, value=value)
+            updates, state = self._transformation.update(grads, state, params, value=value)
+            rows = jax.tree.leaves(params)[0].shape[:1]
+            return updates, [x for x in jax.tree.leaves(state) if jnp.shape(x)[:1] == rows]
+
+        def arguments(rows: jax.Array) -> list[PyTree]:
+            return [tree := tree_of(rows), tree, self._transformation.init(tree), jnp.float32(1)]
+
+        return coupling.find(steps, arguments, "row", row)
 
     @functools.cached_property
     def keeps_params(self) -> bool | None:
@@ -111,13 +136,17 @@ class OptaxProbe:
     @functools.cached_property
     def gains(self) -> np.ndarray | None:
         """The nonzero outputs of some steps over their gradients: negative for a step downhill."""
+        return self.gains_on(lambda array: array).get("")
 
-        def ratios(param: jax.Array, grad: jax.Array) -> jax.Array:
-            updates, _ = self._history(param, grad, self._transformation.init(param))
-            return updates / (_FACTORS[:, None, None] * grad[None])
+    def gains_on(self, tree_of: Callable[[jax.Array], PyTree]) -> dict[str, np.ndarray]:
+        """As `gains`, for each leaf that has any in a tree made from one array."""
 
-        found = attempt(lambda: _evaluate(ratios, *_samples((2, 3))))
-        return found[found != 0] if found is not None and found.any() else None
+        def ratios(param: jax.Array, grad: jax.Array) -> PyTree:
+            updates, _ = self._history(tree_of(param), tree_of(grad), self._transformation.init(tree_of(param)))
+            return {path: x / (_FACTORS[:, None, None] * grad[None]) for path, x in flatten(updates)[0].items()}
+
+        found = attempt(lambda: _evaluate(ratios, *_samples((2, 3)))) or {}
+        return {path: gains[gains != 0] for path, gains in found.items() if gains.any()}
 
     def _updates(self, params: PyTree, grads: PyTree) -> PyTree:
         """The mean update of a short run."""

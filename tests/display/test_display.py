@@ -209,3 +209,9 @@ def test_a_failing_display_warns_and_degrades(monkeypatch):
     with pytest.warns(UserWarning, match="Could not display this Params"):
         assert params._repr_html_() is None
         assert "Params object" in repr(params)
+
+
+def test_a_state_that_holds_a_random_key_and_a_frozen_slice_are_shown():
+    opt = fnopt.freeze(optax.noisy_sgd(0.1, key=0), "w", rows=slice(1))
+    assert "rng_key key<fry>" in Page(opt.init({"w": jnp.ones(3)})).text
+    assert "rows slice(None, 1, None) of w" in Page(opt).text

@@ -152,3 +152,23 @@ def test_tree_map_params_reaches_the_slots_and_nothing_else():
     assert_same_bits(zeroed, state._replace(slots=tx.init(START).slots))
     only_slots = optax.tree_map_params(tx, lambda x: x, state, transform_non_params=lambda _: None)
     assert_same_bits(jax.tree.leaves(only_slots), jax.tree.leaves(state.slots))
+
+
+@pytest.mark.parametrize(
+    ("tx", "text"),
+    [
+        (optax.lamb(0.1), "<scale_by_adam, add_decayed_weights, scale_by_trust_ratio, scale>"),
+        (optax.contrib.prodigy(), "<prodigy"),
+        (optax.inject_hyperparams(optax.adam)(0.1), "<inject_hyperparams(adam)>"),
+        (optax.MultiSteps(optax.sgd(0.1), 2), "<MultiSteps"),
+        (optax.contrib.sam(optax.sgd(0.1), optax.adam(0.1)), "<sam("),
+    ],
+)
+def test_a_member_prints_what_it_is_made_of(tx, text):
+    assert text in repr(fnopt.from_optax(tx))
+
+
+def test_info_gives_an_injected_rate():
+    opt = fnopt.from_optax(optax.inject_hyperparams(optax.sgd)(lambda step: 1 / (1 + step)))
+    state = run(opt, START, GRADS)[1]
+    assert opt.info(state)["optax/lr"] == 0.25 and opt.info(opt.set_lr(state, scale=2))["optax/lr"] == 0.5
