@@ -54,22 +54,52 @@ def update(
     for path, grad in grads.items():
         collected[path] = accumulator.collect(path, collected[path], grad, shared, accepted, divisor)
     due, loss, shared = accumulator.count(shared, extra.get("value", 0), accepted, divisor)
-    inner = _inner(plan)
+    stages = state.stages | guard_states | {label: shared}
+    state = state._replace(stages=stages, slots=state.slots | {label: collected}, log=log)
+    extra = {**extra, "value": loss * factor} if "value" in extra else extra
+    return _step_if(due, plan, params, state, grads, factor, extra, shard_axes)
+
+
+def flush(
+    plan: Plan, params: Arrays, state: State, extra: ExtraArgs, shard_axes: Mapping[str, ShardAxes]
+) -> tuple[Arrays, State]:
+    """Step on the mean of the calls collected so far, if there are any."""
+    accumulator, shared = plan.stages[label := plan.outer[-1]], state.stages[label]
+    assert isinstance(accumulator, Accumulator)
+    divisor = accumulator.divisor(shared, state.log["collected_every"])
+    factor = divisor.astype(jnp.float32) / jnp.maximum(shared["calls"], 1).astype(jnp.float32)
+    state = state._replace(stages=state.stages | {label: jax.tree.map(jnp.zeros_like, shared)})
+    extra = {"value": shared["loss"] * factor, **extra}
+    return _step_if(shared["calls"] > 0, plan, params, state, {}, factor, extra, shard_axes)
+
+
+def _step_if(
+    due: jax.Array,
+    plan: Plan,
+    params: Arrays,
+    state: State,
+    grads: Mapping[str, Gradient],
+    factor: jax.Array,
+    extra: ExtraArgs,
+    shard_axes: Mapping[str, ShardAxes],
+) -> tuple[Arrays, State]:
+    """Step on what has been collected, times `factor`, and empty the slots. `grads` are those of this call."""
+    accumulator = plan.stages[label := plan.outer[-1]]
+    assert isinstance(accumulator, Accumulator)
 
     def take_step(params: Arrays, state: State) -> tuple[Arrays, State]:
         slots, means, emptied = state.slots[label], {}, {}
         for path, leaf in plan.leaves.items():
             mean, emptied[path] = accumulator.release(slots[path], leaf.shape, grads.get(path), factor)
-            means[path] = gradients.leaf_gradient(
-                leaf, gradients.as_derived(mean), params[path], state, shard_axes[path]
-            )
+            if path in grads or isinstance(mean, Rows):
+                derived = gradients.as_derived(mean)
+                means[path] = gradients.leaf_gradient(leaf, derived, params[path], state, shard_axes[path])
+            else:
+                means[path] = gradients.masked(leaf, mean, slots[path]["named"], params[path], state)
         has_gradient = {path: accumulator.holds_any(slots[path]) for path in plan.leaves if path not in grads}
-        extras = {**extra, "value": loss * factor} if "value" in extra else extra
         state = state._replace(slots=state.slots | {label: emptied})
-        return step.take(inner, params, state, means, extras, has_gradient)
+        return step.take(_inner(plan), params, state, means, extra, has_gradient)
 
-    stages = state.stages | guard_states | {label: shared}
-    state = state._replace(stages=stages, slots=state.slots | {label: collected}, log=log)
     return jax.lax.cond(due, take_step, lambda *unchanged: unchanged, params, state)
 
 

@@ -95,15 +95,17 @@ class Accumulator(Stage):
     def release(
         self, slots: Slots, shape: tuple[int, ...], grad: Gradient | None, factor: jax.Array
     ) -> tuple[Gradient, Slots]:
-        """The mean, in the form of this call's gradient, and the emptied slots.
+        """The mean, in the form of this call's gradient if there is one, and the emptied slots.
 
-        `factor` makes up for a change of `every`, which only a dense sum can outlast.
+        `factor` makes up for another number of calls than the shares were divided by. That comes of a flush, which
+        has no gradient, or of a change of `every`, which only a dense sum can outlast.
         """
         if "ids" in slots:  # The values of padding are ignored, and XLA would copy them at every call to clear them.
-            return Rows(slots["ids"], slots["values"], shape[0]), slots | {"ids": jnp.full_like(slots["ids"], -1)}
+            values = slots["values"] * factor.astype(slots["values"].dtype) if grad is None else slots["values"]
+            return Rows(slots["ids"], values, shape[0]), slots | {"ids": jnp.full_like(slots["ids"], -1)}
         total = slots["sum"] * factor.astype(slots["sum"].dtype)
-        if shape and (grad is None or isinstance(grad, Rows)):
-            leading = shape[:1] if grad is None else _unstacked_if_needed(grad, slots).leading_shape
+        if isinstance(grad, Rows):
+            leading = _unstacked_if_needed(grad, slots).leading_shape
             named = _by_row(slots["named"], leading)
             ids = jnp.where(named.any(tuple(range(1, named.ndim))), jnp.arange(len(named), dtype=jnp.int32), -1)
             total = Rows(ids, _by_row(total, leading), leading)

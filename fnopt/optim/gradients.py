@@ -124,11 +124,24 @@ def _densified(leaf: Leaf, rows: RowGradient, mesh: AbstractMesh | None, lazy_ax
     return DenseGradient(values, touched.reshape(*leaf.shape[:lazy_axes], -1).any(-1), count, rows)
 
 
+def masked(leaf: Leaf, values: jax.Array, named: jax.Array, param: jax.Array, state: State) -> DenseGradient:
+    """A dense sum of gradients, with a flag for each row that one of them named. Lazy stages skip the other rows."""
+    if leaf.couples_rows or not leaf.shape:
+        return DenseGradient(values)
+    touched = named.any(tuple(range(1, named.ndim))) if _with_whole_rows(leaf, param, state) else named
+    return DenseGradient(values, touched, jnp.where(touched.all(), 0, touched.sum(dtype=jnp.int32)))
+
+
+def _with_whole_rows(leaf: Leaf, param: jax.Array, state: State) -> list[str]:
+    """The labels of the stages that take all that follows the first axis as one row."""
+    slots = split_leaf(leaf, {leaf.path: param}, state)[0].slots
+    coupling = [entry.label for entry in leaf.stages if entry.stage.span(len(leaf.shape)) != "element"]
+    return coupling + [label for label, own in slots.items() if any(x.shape != leaf.shape for x in own.values())]
+
+
 def _stack_row_axes(leaf: Leaf, grad: RowGradient, param: jax.Array, state: State) -> int:
     """If a stack of tables must be stepped whole, how many leading axes make a row for its stages. Otherwise 0."""
-    leading, stored = leaf.shape[: grad.leading_axes([param])], split_leaf(leaf, {leaf.path: param}, state)[0]
-    coupling = [entry.label for entry in leaf.stages if entry.stage.span(len(leaf.shape)) != "element"]
-    coupling += [label for label, slots in stored.slots.items() if any(x.shape != leaf.shape for x in slots.values())]
+    leading, coupling = leaf.shape[: grad.leading_axes([param])], _with_whole_rows(leaf, param, state)
     if is_large_table(grad.num_rows, leaf.shape) and not leaf.dense_cause:
         exact = [label for label in leaf.idles if label not in leaf.quiet]
         if coupling or exact:

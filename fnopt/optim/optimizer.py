@@ -14,9 +14,9 @@ from fnopt import jax_internals
 from fnopt.engine.backends import choice
 from fnopt.engine.mesh import auto_partitioned, mesh_of, shard_axes
 from fnopt.engine.program import RowGradient
-from fnopt.optim import accumulation, gradients, health, nodes, pending, step
+from fnopt.optim import accumulation, gradients, health, nodes, pending, step, taking
 from fnopt.optim.assignment import check_assignment
-from fnopt.optim.handover import Handover
+from fnopt.optim.handover import Handover, is_behind
 from fnopt.optim.hyper import Scalar, number
 from fnopt.optim.in_place import InPlace, Writes
 from fnopt.optim.initial import as_state, initial_state
@@ -148,6 +148,18 @@ class Optimizer(Displayable):
             raise TypeError(_OPTAX_ORDER)
         return self._jitted_update(params, state, grads, **extra)
 
+    @interrupts.postponed
+    def flush(self, params: PyTree, state: State, *, donate: bool = False, **extra: object) -> tuple[PyTree, State]:
+        """Step on the mean of the calls that `accumulate` has collected so far, as at the end of an epoch.
+
+        If there are none, or the optimizer does not accumulate, nothing changes. With `donate` it works in place, and
+        the old `params` and `state` cannot be read afterwards. `extra` is as for `update`.
+        """
+        self._check_stages(state, "flush")
+        if not any(stage.phase == "accumulate" for stage in self._stages.values()):
+            return params, state
+        return _on_huge_pages(self._jitted_flush[bool(donate)](params, state, **extra))
+
     def info(self, state: State) -> dict[str, jax.Array]:
         """What is worth logging, as a flat dict of scalars that stay valid when the state is donated.
 
@@ -272,6 +284,32 @@ class Optimizer(Displayable):
         check_assignment(params, vocabulary, path, values, key)
         with assigning(vocabulary, keys, will_reset=True) as (ids, fresh):
             return *self.reset_rows(params, state, path, fresh, values, key), ids
+
+    def take_rows(self, params: PyTree, state: State, path: Pattern, ids: ArrayLike) -> tuple[PyTree, State]:
+        """Prune, reorder or clone rows: tables become `table[ids]`, and all that the state holds for a row follows it.
+
+        Nothing is donated, and each array is sharded as it was. A step is compiled again for a new number of rows.
+
+        Args:
+            params: The parameters.
+            state: Their state.
+            path: The table's path, or a pattern for several tables that share the ids.
+            ids: A vector of row numbers, which may repeat, or a mask of the rows to keep. An id that is negative or
+                past the end raises. Under `jit` it gives a row of NaN.
+
+        >>> import fnopt
+        >>> opt, params = fnopt.sgd(1.0, momentum=0.5), {"w": jnp.zeros(3)}
+        >>> params, state = opt.update(params, {"w": jnp.array([1.0, 2.0, 3.0])}, opt.init(params))
+        >>> params, state = opt.take_rows(params, state, "w", [2, 2])
+        >>> params["w"].tolist(), state.slots["sgd"]["w"]["velocity"].tolist()
+        ([-3.0, -3.0], [3.0, 3.0])
+        """
+        state = self._handover.accept(params, state)
+        self._plan_for_state(params, state, "take_rows")
+        own = (state.ledgers[table] for table in paths.match(path, paths.flatten(params)[0]) if table in state.ledgers)
+        if any(is_behind(ledger) is not False for ledger in own):
+            params, state = self.settle(params, state)
+        return _on_huge_pages(taking.take_rows(functools.partial(make_plan, self._node), params, state, path, ids))
 
     def averaged(self, params: PyTree, state: State, debias: bool = True, stage: str | None = None) -> PyTree:
         """New arrays that hold the moving average, or the present value where there is none yet.
@@ -424,6 +462,16 @@ class Optimizer(Displayable):
             return self._step(planned, state, gradients.by_leaf(planned.plan, grads), extra)
 
         return InPlace(update, handover=self._handover)
+
+    @functools.cached_property
+    def _jitted_flush(self) -> dict[bool, InPlace]:
+        def flush(first: set[str] | None, params: PyTree, state: State, /, **extra: object) -> tuple[PyTree, ...]:
+            planned = self._plan_for_state(params, state, "flush", first)
+            axes, trained = {path: shard_axes(x) for path, x in planned.arrays.items()}, frozenset(planned.arrays)
+            run = functools.partial(accumulation.flush, extra=extra, shard_axes=axes)
+            return *planned.run(run, state), Writes(planned.plan, trained, trained, True)
+
+        return {donate: InPlace(flush, donate, self._handover) for donate in (False, True)}
 
     def _in_place(self, operation: Callable[..., tuple[Arrays, State]], donate: bool = False) -> InPlace:
         def run(_: object, params: PyTree, state: State) -> tuple[PyTree, State]:
