@@ -2,6 +2,7 @@
 
 from fnopt import display as display  # It gives fnopt's classes their renderers.
 from fnopt import interop, ops, plot
+from fnopt.interop import export as _export  # noqa: F401  # It lets jax.export serialize fnopt's pytrees.
 from fnopt.interop.to_optax import to_optax
 from fnopt.io import load, save
 from fnopt.optim.combinators import accumulate, by_path, chain, exact, freeze, from_optax, loss_scale, skip_nonfinite

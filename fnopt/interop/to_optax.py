@@ -34,23 +34,32 @@ def to_optax(opt: Optimizer) -> "optax.GradientTransformationExtraArgs":
     if not isinstance(opt, Optimizer):
         raise TypeError(f"to_optax needs an fnopt optimizer, but got {opt!r}.")
 
-    step = InPlace(functools.partial(updates_of, opt))
+    adapter = _Adapter(opt)
+    return optax.GradientTransformationExtraArgs(adapter.init, adapter.update)
 
-    def init(params: PyTree) -> PyTree:
+
+class _Adapter:
+    """Its methods are Optax's pair of functions, and are pickled as the optimizer alone."""
+
+    def __init__(self, opt: Optimizer) -> None:
+        self._opt, self._step = opt, InPlace(functools.partial(updates_of, opt))
+
+    def init(self, params: PyTree) -> PyTree:
         if type(params).__name__ == "_ParamsPlaceholder":  # From `optax.tree_map_params`.
-            return _placeholder_state(opt, params)
-        return _empty_state(opt) if _is_empty(params) else opt.init(params)
+            return _placeholder_state(self._opt, params)
+        return _empty_state(self._opt) if _is_empty(params) else self._opt.init(params)
 
-    def update(updates: PyTree, state: PyTree, params: PyTree = None, **extra: Any) -> tuple[PyTree, State]:
+    def update(self, updates: PyTree, state: PyTree, params: PyTree = None, **extra: Any) -> tuple[PyTree, State]:
         if params is None:
             raise ValueError(
                 "A transformation from to_optax needs the parameters: call `tx.update(grads, state, params)`."
             )
         if isinstance(state, State) and not any(state.slots.values()) and _is_empty(params):
             return jax.tree.map(jnp.zeros_like, params), state
-        return step(params, state, to_dense(updates), **(extra if opt._has_optax else {}))
+        return self._step(params, state, to_dense(updates), **(extra if self._opt._has_optax else {}))
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    def __reduce__(self) -> tuple[object, ...]:
+        return _Adapter, (self._opt,)
 
 
 def _is_empty(params: PyTree) -> bool:

@@ -1,7 +1,8 @@
 """`train_step`: loss, gradient and update in one program that works in place."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, KeysView
+import weakref
+from collections.abc import Callable, ItemsView, Iterator, KeysView
 from typing import Protocol, cast
 
 import jax
@@ -25,13 +26,34 @@ class TrainStep(Protocol):
 
 
 class _Unlisted(dict[str, object]):
-    """A function's attributes that `functools.wraps` does not find. Those of `jax.jit(step)` must be its own."""
+    """Attributes that `functools.wraps` and cloudpickle do not copy. Those of `jax.jit(step)` must be its own."""
 
     def __iter__(self) -> Iterator[str]:
         return iter(())
 
     def keys(self) -> KeysView[str]:  # pyright: ignore[reportIncompatibleMethodOverride]
         return {}.keys()
+
+    def items(self) -> ItemsView[str, object]:  # pyright: ignore[reportIncompatibleMethodOverride]
+        return {}.items()
+
+
+class _Program(InPlace):
+    """What a step runs. It is pickled as what it was made of, without its traces."""
+
+    def __init__(self, step: Callable[..., PyTree], opt: Optimizer, donate: bool | None) -> None:
+        super().__init__(step, donate, opt._handover, is_step=True)
+        self._arguments = step, opt, donate
+
+    def attach(self, wrapper: Callable[..., PyTree]) -> None:
+        """Give the function that users call its attributes."""
+        self._wrapper = weakref.ref(wrapper)
+        wrapper.__dict__ = _Unlisted(trace=self.trace, lower=self.lower, _program=self)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _Program, self._arguments, self._wrapper()
+
+    __setstate__ = attach
 
 
 def train_step(
@@ -92,8 +114,8 @@ def train_step(
         params, state, writes = opt._step(planned, state, grads[0], extra)
         return params, state, output, writes
 
-    program = InPlace(step, donate, opt._handover, is_step=True)
+    program = _Program(step, opt, donate)
     call = interrupts.postponed(program.__call__)
     call.__name__, call.__qualname__ = "step", f"train_step({getattr(loss_fn, '__name__', 'loss_fn')}, {opt!r})"
-    call.__dict__ = _Unlisted(trace=program.trace, lower=program.lower, _program=program)
+    program.attach(call)
     return cast(TrainStep, call)

@@ -7,16 +7,21 @@ import threading
 import time
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ClassVar, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _DELAY = 0.01
 """Seconds until a postponed signal is delivered, unless a call comes first."""
-_handlers: dict[int, Any] = {}
-_consumed: list[Any] = []
-_waiting: dict[int, None] = {}
+
+
+class _Process:
+    """What all calls share. cloudpickle copies the globals of a wrapper from `postponed`, but refers to a class."""
+
+    handlers: ClassVar[dict[int, Any]] = {}
+    consumed: ClassVar[list[Any]] = []
+    waiting: ClassVar[dict[int, None]] = {}
 
 
 def postponed(function: Callable[P, T]) -> Callable[P, T]:
@@ -29,27 +34,27 @@ def postponed(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        if _handlers or threading.get_ident() != threading.main_thread().ident:
+        if _Process.handlers or threading.get_ident() != threading.main_thread().ident:
             return function(*args, **kwargs)
-        while _waiting:
+        while _Process.waiting:
             _deliver(_signal.raise_signal)
         try:
             for number in (_signal.SIGTERM, _signal.SIGINT):
                 if callable(handler := _signal.getsignal(number)):
-                    _handlers[number] = handler
+                    _Process.handlers[number] = handler
                     _signal.signal(number, _receive)
             return function(*args, **kwargs)
         finally:
             # Nothing that could run a handler may come after this block.
-            handlers = list(_handlers.items())
+            handlers = list(_Process.handlers.items())
             try:
                 for number, handler in handlers:
                     _signal.signal(number, handler)
-                _handlers.clear()
-                _consumed.clear()
+                _Process.handlers.clear()
+                _Process.consumed.clear()
             except KeyboardInterrupt:  # It came as soon as its handler was back.
-                _handlers.clear()
-                _consumed.clear()
+                _Process.handlers.clear()
+                _Process.consumed.clear()
                 _postpone(_signal.SIGINT)
 
     return call
@@ -57,19 +62,19 @@ def postponed(function: Callable[P, T]) -> Callable[P, T]:
 
 def once_consumed(array: Any) -> None:
     """Inside `postponed`, name an array that is about to be donated."""
-    if _handlers and threading.get_ident() == threading.main_thread().ident:
-        _consumed.append(array)
+    if _Process.handlers and threading.get_ident() == threading.main_thread().ident:
+        _Process.consumed.append(array)
 
 
 def _receive(number: int, frame: FrameType | None) -> None:
-    if any(getattr(array, "is_deleted", bool)() for array in _consumed):
+    if any(getattr(array, "is_deleted", bool)() for array in _Process.consumed):
         _postpone(number)
     else:
-        _handlers[number](number, frame)
+        _Process.handlers[number](number, frame)
 
 
 def _postpone(number: int) -> None:
-    _waiting[number] = None
+    _Process.waiting[number] = None
     _thread.start_new_thread(_deliver_later, ())  # A `Thread` waits to be started, and could be interrupted meanwhile.
 
 
@@ -87,7 +92,7 @@ def _interrupt_main(number: int) -> None:
 
 def _deliver(send: Callable[[int], None]) -> None:
     try:
-        number = _waiting.popitem()[0]
+        number = _Process.waiting.popitem()[0]
     except KeyError:
         return
     send(number)

@@ -66,12 +66,26 @@ class Formula:
         if not callable(self.span) and self.span not in ("element", "row", "leaf"):
             raise ValueError(f"The span of {self.name} must be 'element', 'row' or 'leaf', but is {self.span!r}.")
 
-    def __reduce__(self) -> str | tuple[object, ...]:
-        """A decorated function is pickled by its name, which now stands for the formula."""
-        name = getattr(self.function, "__name__", "")
-        if getattr(sys.modules.get(self.__module__), name, None) is self:
-            return name
-        return type(self), tuple(getattr(self, field.name) for field in dataclasses.fields(self))
+    def __reduce__(self) -> tuple[object, ...]:
+        """A decorated function's name now stands for the formula, so it is pickled through `_finder`."""
+        is_named = getattr(sys.modules.get(self.__module__), getattr(self.function, "__name__", ""), None) is self
+        return (self._finder, ()) if is_named else (type(self), self._fields)
+
+    @property
+    def _fields(self) -> tuple[Any, ...]:
+        return tuple(getattr(self, field.name) for field in dataclasses.fields(self))
+
+    @functools.cached_property
+    def _finder(self) -> Callable[[], "Formula"]:
+        """A function of the formula's module. pickle sends its name, and cloudpickle its code if that is a script."""
+        kind, fields, function, module = type(self), self._fields, self.function, self.__module__
+
+        def find() -> Formula:
+            found = getattr(sys.modules.get(module), function.__name__, None)
+            return found if isinstance(found, Formula) and found.function is function else kind(*fields)
+
+        find.__module__, find.__qualname__ = module, f"{function.__name__}._finder"
+        return find
 
     @property
     def name(self) -> str:

@@ -7,6 +7,7 @@ import optax
 import pytest
 
 import fnopt
+from tests.optim.helpers import assert_close
 
 NAMES = ("sgd", "adagrad", "rowwise_adagrad", "adadelta", "rmsprop", "adam", "adamw", "amsgrad", "ftrl", "lion")
 RULES = {name: getattr(fnopt, name)(0.1) for name in (*NAMES, "exponentiated_gradient", "muon")}
@@ -51,3 +52,19 @@ def test_accelerators_get_no_loop_and_sort_only_to_merge(name):
     text = jax.export.export(jax.jit(step), platforms=["cuda"])(*arguments).mlir_module()
     assert "stablehlo.while" not in text and "inlineable" not in text
     assert text.count("stablehlo.sort") == (name == "adam")
+
+
+@pytest.mark.parametrize("name", ["sgd", "exact"])
+def test_a_serialized_step_gives_the_same_numbers(name):
+    packed = fnopt.pack({"layers": [jnp.ones(2), (jnp.ones(1), None)], "name": "mlp"})
+    params = {"embedding": fnopt.Params({"table": jnp.ones((8192, 8))}), "dense": packed}
+
+    def loss(p, samplers, key):
+        rows = sum(p["embedding"]["table"][sampler.sample(key, 4)[0]].sum() for sampler in samplers)
+        return rows * p["dense"]["layers/0"].sum()
+
+    step = fnopt.train_step(loss, RULES[name], donate=False)
+    samplers = fnopt.log_uniform_sampler(10), fnopt.unigram_sampler([1, 2, 3])
+    arguments = params, RULES[name].init(params), samplers, jax.random.PRNGKey(0)
+    restored = jax.export.deserialize(jax.export.export(step)(*arguments).serialize())
+    assert_close(restored.call(*arguments), step(*arguments))
