@@ -1,5 +1,6 @@
 """Plots of schedules, of a run's history and of how often rows are touched. They need matplotlib, the `plot` extra."""
 
+import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -41,7 +42,7 @@ def schedule(lr: Any, steps: int, ax: "Axes | None" = None) -> "Axes":
 
 
 def history(
-    infos: Sequence[Mapping[str, Any]] | Mapping[str, Any],
+    infos: Any,
     keys: Pattern | None = None,
     axes: "Sequence[Axes] | None" = None,
 ) -> "list[Axes]":
@@ -52,19 +53,23 @@ def history(
     finite are marked with a red cross.
 
     Args:
-        infos: One dict for each step, or one dict of vectors, as `jax.lax.scan` returns.
-        keys: The keys to show, as patterns. By default all, but for `nonfinite` while it is zero.
+        infos: A run: one dict for each step, a dict of vectors as `jax.lax.scan` returns, or a pandas DataFrame, whose
+            empty cells are left out. Or a dict of runs by name, which get a line each.
+        keys: The keys to show, as patterns. By default all, but for `nonfinite` and `bad_ids` while they are zero.
         axes: Where to draw, one for each panel. By default, in a new figure.
     """
-    series = _series(infos)
+    is_several = isinstance(infos, Mapping) and any(map(_is_run, infos.values()))
+    runs = {str(name): _series(run) for name, run in (infos.items() if is_several else [("", infos)])}
+    series = [(key, name, curve) for name, run in runs.items() for key, curve in run.items()]
     if keys is None:
-        chosen = [key for key, (_, values) in series.items() if key != "nonfinite" or values.any()]
+        chosen = {key for key, _, (_, values) in series if key not in ("nonfinite", "bad_ids") or values.any()}
     else:
-        chosen = paths.match(keys, series)
+        chosen = set(paths.match(keys, dict.fromkeys(key for key, *_ in series)))
     panels: dict[str, dict[str, tuple[np.ndarray, np.ndarray]]] = {}
-    for key in sorted(chosen, key=_panel_order):
-        owner, _, kind = key.rpartition("/")
-        panels.setdefault(kind, {})[owner] = series[key]
+    for key, name, curve in sorted(series, key=lambda entry: _panel_order(entry[0])):
+        if key in chosen:
+            owner, _, kind = key.rpartition("/")
+            panels.setdefault(kind, {})[": ".join(filter(None, (name, owner)))] = curve
     if not panels:
         raise ValueError("plot.history has nothing to show. Keep `opt.info(state) | {'loss': loss}` at each step.")
     axes = _new_axes(len(panels)) if axes is None else list(np.ravel(np.array(axes, object)))
@@ -117,9 +122,27 @@ def _rates(label: str, rate: Any, steps: np.ndarray) -> np.ndarray:
     return rates
 
 
+def _is_run(value: Any) -> bool:
+    """Whether an entry of a dict is a whole run, and not the values of one key."""
+    is_list_of_dicts = isinstance(value, Sequence) and any(isinstance(info, Mapping) for info in value)
+    return is_list_of_dicts or isinstance(value, Mapping) or hasattr(value, "columns")
+
+
+def _records(frame: Any) -> list[dict[str, Any]]:
+    """A DataFrame's numeric cells by row. pandas marks a missing value with NaN, so only infinities get a cross."""
+    frame = frame.reset_index() if "step" in frame.index.names and "step" not in frame else frame
+    columns = {}
+    for key, column in frame.items():
+        with contextlib.suppress(TypeError, ValueError):  # A column of text, such as the run's name.
+            columns[str(key)] = column.astype(float).tolist()
+    return [{key: x for key, x in zip(columns, row) if not np.isnan(x)} for row in zip(*columns.values())]
+
+
 def _series(infos: Any) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     """For each key but `step`, the steps at which it was recorded and its values."""
-    if isinstance(infos, Mapping):
+    if hasattr(infos, "columns"):
+        infos = _records(infos)
+    elif isinstance(infos, Mapping):
         columns = {key: np.asarray(values) for key, values in infos.items()}
         if len({values.shape[:1] for values in columns.values()}) > 1 or not all(x.ndim for x in columns.values()):
             raise ValueError("plot.history needs a list with one dict for each step, or a dict of equal vectors.")

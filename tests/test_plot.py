@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import matplotlib
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from matplotlib import pyplot
 
@@ -70,6 +71,20 @@ def test_history_marks_bad_values_and_allows_gaps():
     loss, held_out = plot.history([{"loss": 1}, {"loss": np.nan, "held-out": 2}], axes=pyplot.subplots(1, 2)[1])
     assert loss.lines[1].get_xdata().tolist() == [1]
     assert only_curve(held_out) == [[1, 2]]
+
+
+def test_history_takes_a_data_frame_with_gaps_and_text():
+    frame = pd.DataFrame([{"step": 5, "loss": 3.0, "run": "a"}, {"step": 6, "loss": 2.0, "held-out": 4.0}])
+    for given in frame, frame.set_index("step"):
+        found = {ax.get_title(): only_curve(ax) for ax in plot.history(given)}
+        assert found == {"loss": [[5, 3], [6, 2]], "held-out": [[6, 4]]}
+
+
+def test_history_draws_a_line_for_each_run():
+    runs = {"a": [{"loss": 1, "sgd/lr": 2}], "b": {"loss": [3, 4]}, 0.1: pd.DataFrame({"loss": [5]})}
+    loss, rate = plot.history(runs)
+    assert curves(loss) == {"a": [[0, 1]], "b": [[0, 3], [1, 4]], "0.1": [[0, 5]]}
+    assert curves(rate) == {"a: sgd": [[0, 2]]}
 
 
 def test_names_are_drawn_as_text():
