@@ -8,6 +8,7 @@ import argparse
 import importlib.metadata
 import io
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -64,4 +65,5 @@ def _version() -> str:
 def _report(command: str, problem: Exception | str) -> None:
     if isinstance(problem, OSError) and problem.filename is not None:
         problem = f"{problem.filename}: {problem.strerror}."
-    print(f"fnopt {command}:", *str(problem).splitlines(), file=sys.stderr)
+    text = re.sub("`(tables|words)`", r"--\1", str(problem))  # What are arguments of `save` are options here.
+    print(f"fnopt {command}:", *text.splitlines(), file=sys.stderr)

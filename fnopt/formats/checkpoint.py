@@ -17,6 +17,7 @@ import xxhash
 
 from fnopt.formats.binary import Cursor
 from fnopt.formats.contents import (
+    CHECKSUM_ADVICE,
     LARGE,
     Advance,
     Contents,
@@ -159,10 +160,7 @@ def _read_checksums(head: bytes, digits: str | None, names: list[str], version: 
         return {}
     sums = re.findall("." * _DIGITS, digits or "")
     if len(sums) != 1 + len(names) or sums[0] != _header_checksum(head):
-        raise FormatError(
-            "it is corrupt: its header does not match its checksum. Use another copy of the file. A program that "
-            f"rewrites a checkpoint must leave out the metadata {_CHECKSUMS!r} and {_PREFIX + 'version'!r}"
-        )
+        raise FormatError(f"it is corrupt: its header does not match its checksum. {CHECKSUM_ADVICE}")
     return dict(zip(names, sums[1:]))
 
 

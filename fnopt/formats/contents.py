@@ -23,6 +23,11 @@ MAX_RANK = 32
 LARGE = 1 << 20  # An array of this many bytes is worth mapping rather than copying.
 _BLOCK = 1 << 22
 
+CHECKSUM_ADVICE = (
+    "Use another copy of the file. A program that rewrites a checkpoint must leave out the metadata "
+    "'fnopt.checksums' and 'fnopt.version'"
+)
+
 
 class FormatError(ValueError):
     """A file is not what its format demands, or a format cannot hold what is to be saved."""
@@ -78,7 +83,7 @@ class Contents:
         """Raise if one of the chosen arrays differs from what was saved."""
         for path in list(filter(chosen, self.checksums)):
             if xxhash.xxh3_64_hexdigest(self.arrays[path].reshape(-1).view(np.uint8).data) != self.checksums.pop(path):
-                raise FormatError(f"it is corrupt: {path!r} does not match its checksum. Use another copy of the file")
+                raise FormatError(f"it is corrupt: {path!r} does not match its checksum. {CHECKSUM_ADVICE}")
 
     def renamed(self, rename: Callable[[str], str | None]) -> "Contents":
         """The same under other paths. What `rename` gives `None` for is left out."""

@@ -196,7 +196,7 @@ def _open(
 
     def mapped(name: str, array: np.ndarray, sharding: Sharding | None) -> AnyArray:
         if placing.is_misaligned(array):
-            reason = f"it does not start at a multiple of {ALIGNMENT} bytes. Rewrite the file with `fnopt convert`"
+            reason = f"it does not start at a multiple of {ALIGNMENT} bytes. Run `fnopt convert --to safetensors` on it"
             warn("Loading", path, f"{name!r} is copied instead of mapped, because {reason}")
         return placing.mapped(array, sharding)
 

@@ -28,7 +28,7 @@ def node_of(value: object, owner: str) -> nodes.Node:
         return value._node
     if transformation := transformation_of(value):
         return OptaxStage(name="optax", parts=(transformation,), rowwise=False)
-    hint = f" Call it, as in {value.__name__}(1e-3)." if callable(value) and hasattr(value, "__name__") else ""
+    hint = f" Call it, as in {value.__name__}(...)." if callable(value) and hasattr(value, "__name__") else ""
     raise TypeError(f"{owner} needs an fnopt optimizer or an Optax transformation, but got {value!r}.{hint}")
 
 

@@ -56,6 +56,10 @@ def _with_optional_value(
         raise
 
 
+_ROWWISE = "`fnopt.from_optax(tx, rowwise=True)`"
+_USE_ACCUMULATE = "Use `fnopt.accumulate(opt, every, max_ids=...)`"
+
+
 def _coupling_error(path: str) -> ValueError:
     return ValueError(
         f"from_optax(..., rowwise=True) governs {path!r}, but the transformation does not treat each row on its "
@@ -134,11 +138,25 @@ class OptaxStage(Stage):
     def idle(self) -> Idle | str:
         return "an Optax transformation is opaque"
 
+    def why_dense(self) -> str:
+        """Why it needs the whole gradient, with a cure that `verify` accepts."""
+        if self._probe.accumulates:
+            return f"optax.MultiSteps keeps the whole gradient. {_USE_ACCUMULATE}, and wrap `opt` in {_ROWWISE}"
+        if self._probe.coupling:
+            return (
+                "this Optax transformation couples the rows. If optax.clip_by_global_norm is what does, use "
+                f"fnopt.clip_by_global_norm in its place, and wrap any other Optax member in {_ROWWISE}"
+            )
+        return (
+            "an Optax transformation is given the whole gradient. One that treats each row on its own, as optax.adamw "
+            f"does, steps only the touched rows if it is wrapped in {_ROWWISE}"
+        )
+
     def verify(self, path: str, param: jax.ShapeDtypeStruct, packed: bool) -> None:
         if self.rowwise and self._probe.accumulates:
             raise ValueError(
                 f"optax.MultiSteps with rowwise=True governs {path!r}, so a row's gradient would be held back until "
-                "the row is touched in a call that steps. Use `fnopt.accumulate(opt, every, max_ids=...)`."
+                f"the row is touched in a call that steps. {_USE_ACCUMULATE}."
             )
         if self.rowwise and self._probe.coupling:
             raise _coupling_error(path)

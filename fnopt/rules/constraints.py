@@ -82,7 +82,7 @@ def _require_rows(path: str, param: jax.ShapeDtypeStruct) -> None:
     if param.ndim < 2:
         raise ValueError(
             f"unit_norm needs rows, but {path!r} has shape {param.shape}, so each entry would become 1 or -1. "
-            "Give it to the tables alone, with by_path."
+            "Give it to the tables alone, as in `by_path({'*table': chain(rule, unit_norm()), '*': rule})`."
         )
 
 
