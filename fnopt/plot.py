@@ -48,7 +48,7 @@ def history(
 ) -> "list[Axes]":
     """Plot what `opt.info` reported during a run, and return the axes, one for each kind of number.
 
-    Keep `opt.info(state) | {"loss": loss}` at each step, or every few. Keys that end alike, such as two rules'
+    Keep `opt.info(state, loss=loss)` at each step, or every few. Keys that end alike, such as two rules'
     rates, share a panel. A key may be missing from some steps, as a held-out loss is. Values that are not
     finite are marked with a red cross.
 
@@ -71,7 +71,7 @@ def history(
             owner, _, kind = key.rpartition("/")
             panels.setdefault(kind, {})[": ".join(filter(None, (name, owner)))] = curve
     if not panels:
-        raise ValueError("plot.history has nothing to show. Keep `opt.info(state) | {'loss': loss}` at each step.")
+        raise ValueError("plot.history has nothing to show. Keep `opt.info(state, loss=loss)` at each step.")
     axes = _new_axes(len(panels)) if axes is None else list(np.ravel(np.array(axes, object)))
     if len(axes) != len(panels):
         raise ValueError(f"plot.history needs one axes for each of {paths.listing(panels)}, but got {len(axes)}.")

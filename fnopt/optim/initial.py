@@ -3,13 +3,13 @@
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from fnopt import jax_internals
-from fnopt.optim import handover
+from fnopt.optim import handover, stacked
 from fnopt.optim import ledger as ledgers
 from fnopt.optim.log import COUNTERS, Log, joined_key, terms
 from fnopt.optim.nodes import name_in
@@ -17,7 +17,7 @@ from fnopt.optim.optax_stage import owner_of
 from fnopt.optim.plan import Plan
 from fnopt.optim.sharding import created_on, state_shardings
 from fnopt.optim.stage import SCALARS
-from fnopt.optim.state import State, fresh, require_state
+from fnopt.optim.state import State, fresh
 from fnopt.params import paths
 from fnopt.params.paths import Arrays, PyTree
 
@@ -28,8 +28,13 @@ def as_state(keep: Any) -> State:
     """The argument of `init(keep=)`, which may have been restored as plain dicts."""
     if isinstance(keep, Mapping) and keep.keys() == set(State._fields):
         return State(**jax.tree.map(lambda x: {} if x is None else x, dict(keep), is_leaf=lambda x: x is None))
-    require_state(keep, "init(keep=)")
-    return cast(State, keep)
+    if not isinstance(keep, State):
+        raise TypeError(
+            f"init(keep=) needs an earlier state, of fnopt's or of Optax's, but got {type(keep).__name__}. Restore an "
+            "Optax state with `tx.init(params)` as the target, since its classes say what its arrays are."
+        )
+    stacked.refuse(keep, "init(keep=)")
+    return keep
 
 
 def initial_state(plan: Plan, params: Arrays, old: State | None) -> State:

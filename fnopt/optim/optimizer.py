@@ -14,7 +14,7 @@ from fnopt import jax_internals
 from fnopt.engine.backends import choice
 from fnopt.engine.mesh import auto_partitioned, mesh_of, shard_axes
 from fnopt.engine.program import RowGradient
-from fnopt.optim import accumulation, gradients, health, nodes, pending, step, taking
+from fnopt.optim import accumulation, gradients, health, members, nodes, pending, stacked, step, takeover, taking
 from fnopt.optim.assignment import check_assignment
 from fnopt.optim.handover import Handover, is_behind
 from fnopt.optim.hyper import Scalar, number
@@ -27,7 +27,7 @@ from fnopt.optim.reset import NewValues, ResetRows
 from fnopt.optim.sharding import state_shardings
 from fnopt.optim.stage import Averaging, ExtraArgs, Metrics, Shared, Stage
 from fnopt.optim.state import State, check_layout, fresh, is_stepped_by_another, require_state, stepped_by
-from fnopt.params import interrupts, paths
+from fnopt.params import interrupts, numbers, paths
 from fnopt.params.displayable import Displayable
 from fnopt.params.pages import prefer_huge_pages
 from fnopt.params.paths import Arrays, Pattern, PyTree
@@ -99,7 +99,7 @@ class Optimizer(Displayable):
     def __init__(self, node: nodes.Node) -> None:
         self.__dict__.update(_node=node, _warned=set())
 
-    def init(self, params: PyTree, keep: State | Mapping[str, Any] | None = None) -> State:
+    def init(self, params: PyTree, keep: PyTree = None) -> State:
         """A new state for `params`, which may be any pytree. Slots are sharded like their parameter.
 
         Args:
@@ -107,9 +107,15 @@ class Optimizer(Displayable):
             keep: An earlier state. Whatever still matches by stage name and path is carried over, also into
                 a table that has gained or lost rows at its end. It may be the dict that Orbax restores without
                 a target, from any release. What cannot be carried over without a guess raises.
+
+                Or the state of a run under the matching Optax optimizer, whose moments and counts are copied. It
+                does not record hyperparameters, so give the same ones. Nor does it tell Adam from the rules that
+                store what Adam does, such as LAMB. A part that has no counterpart on either side raises.
         """
         paths.refuse_hidden_arrays(params)
         planned = self._plan(params)
+        if takeover.is_optax_state(keep):
+            keep = takeover.taken_over(planned.plan, planned.arrays, keep)
         state = initial_state(planned.plan, planned.arrays, None if keep is None else as_state(keep))
         prefer_huge_pages((planned.arrays, state))
         return state
@@ -160,8 +166,11 @@ class Optimizer(Displayable):
             return params, state
         return _on_huge_pages(self._jitted_flush[bool(donate)](params, state, **extra))
 
-    def info(self, state: State) -> dict[str, jax.Array]:
-        """What is worth logging, as a flat dict of scalars that stay valid when the state is donated.
+    def info(self, state: State, *, wait: bool = True, **metrics: PyTree) -> dict[str, Any]:
+        """What is worth logging, and any `metrics` such as `loss=loss`, as a flat dict of numbers for pandas or JSON.
+
+        It waits for the device. With `wait=False`, and under `jit`, the values are arrays, which stay valid when the
+        state is donated. For a state that `vmap` or `pmap` has stacked, each has an entry for every run.
 
         | Key | Meaning |
         |---|---|
@@ -172,10 +181,12 @@ class Optimizer(Displayable):
         | `loss_scale/scale`, `.../skips` | The factor of the next loss; the overflows so far |
         | `accumulate/calls` | Calls collected since the last step |
         | `nonfinite` | Steps with a non-finite gradient, where a clip, a guard or a rule without slots saw it |
+        | `bad_ids` | Steps skipped for an id past the end of a table |
         | `rows_updated` | Distinct rows that the last step's `Rows` named. Plain `sgd` counts each id |
         """
         self._check_stages(state, "info")
-        return self._jitted_info(state.step, state.log, {label: state.stages[label] for label in self._stages})
+        found = self._jitted_info(state.step, state.log, {label: state.stages[label] for label in self._stages})
+        return numbers.as_plain(found | metrics) if wait else found | metrics
 
     def set_lr(
         self, state: State, lr: ArrayLike | None = None, scale: ArrayLike | None = None, stage: str | None = None
@@ -314,17 +325,37 @@ class Optimizer(Displayable):
     def averaged(self, params: PyTree, state: State, debias: bool = True, stage: str | None = None) -> PyTree:
         """New arrays that hold the moving average, or the present value where there is none yet.
 
+        For a leaf that one of Optax's schedule-free rules trains, they are its evaluation weights.
+
         Args:
             params: The parameters.
             state: Their state.
             debias: Correct an exponential average for having started from zero.
             stage: The name of one average, if a leaf has several.
         """
-        labels = self._select_labels(
-            stage, [label for label in self._stages if isinstance(self._stages[label], Averaging)], "average"
-        )
+        self._check_stages(state, "averaged")
+        found = [
+            x for x, own in self._stages.items() if isinstance(own, Averaging) or members.is_schedule_free(state, x)
+        ]
+        labels = self._select_labels(stage, found, "average")
         with self._handover.lending(params, state) as stored:
             return self._jitted_averaged(*stored, tuple(labels), bool(debias))
+
+    def optax_state(self, params: PyTree, state: State, stage: str | None = None) -> PyTree:
+        """The state of an Optax member as Optax lays it out, for `optax.tree.get` and the like.
+
+        Its trees have None for the leaves that the member does not train. `stage` names one of several members.
+
+        >>> import fnopt, optax
+        >>> opt, w = fnopt.from_optax(optax.sgd(0.1, momentum=0.9)), jnp.zeros(1)
+        >>> optax.tree.get(opt.optax_state(*opt.update(w, jnp.ones(1), opt.init(w))), "trace").tolist()
+        [1.0]
+        """
+        planned = self._plan_for_state(params, state, "optax_state")
+        found = [label for label, own in self._stages.items() if isinstance(own, OptaxStage)]
+        if len(labels := self._select_labels(stage, found, "Optax member")) > 1:
+            raise ValueError(f"The optimizer has the Optax members {paths.listing(labels)}. Choose one with stage=.")
+        return members.read(planned.plan, labels[0], planned.arrays, state)
 
     def check(self, state: State) -> None:
         """Raise `FloatingPointError`, naming the first bad path, if any gradient so far was non-finite.
@@ -333,7 +364,8 @@ class Optimizer(Displayable):
         """
         self._check_stages(state, "check")
         with self._handover.owner.lock:
-            health.check(jax.tree.map(pending.as_stored, state), self._stages)
+            check = functools.partial(health.check, stages=self._stages)
+            stacked.check_each(check, jax.tree.map(pending.as_stored, state))
 
     def value_and_grad(
         self,
@@ -372,6 +404,7 @@ class Optimizer(Displayable):
     ) -> PlannedParams:
         """As `_plan`, and raise unless `state` fits the plan. `call` names the caller in errors."""
         require_state(state, call)
+        stacked.refuse(state, call)
         planned = self._plan(params)
         check_layout(planned.plan, planned.arrays, state)
         return planned._replace(plan=planned.plan.with_history(state.log, settled_first))
@@ -505,7 +538,10 @@ class Optimizer(Displayable):
     @functools.cached_property
     def _jitted_averaged(self) -> Jitted:
         def averaged(params: PyTree, state: State, labels: tuple[str, ...], debias: bool) -> PyTree:
-            read = functools.partial(step.averaged, labels=labels, debias=debias)
+            def read(plan: Plan, arrays: Arrays, state: State) -> Arrays:
+                weights = members.evaluation_weights(plan, arrays, state, labels)
+                return step.averaged(plan, arrays, state, labels, debias) | weights
+
             return self._plan_for_state(params, state, "averaged").read(read, params, state)
 
         return Jitted(averaged, models=4)
@@ -513,7 +549,9 @@ class Optimizer(Displayable):
     @functools.cached_property
     def _jitted_info(self) -> Callable[..., Metrics]:
         def info(step: jax.Array, log: Metrics, shared: dict[str, Shared]) -> Metrics:
-            found = {"step": step, "rows_updated": log["rows_updated"], "nonfinite": log["nonfinite"]}
+            if step.ndim:
+                return jax.vmap(info)(step, log, shared)
+            found = {"step": step} | {key: log[key] for key in ("rows_updated", "nonfinite", "bad_ids")}
             for label, stage in self._stages.items():
                 found |= {f"{label}/{key}": value for key, value in stage.info(shared[label], step).items()}
             is_foreign = is_stepped_by_another(self._stages, log)
