@@ -1,16 +1,15 @@
 """An Optax transformation as a stage."""
 
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fnopt.optim import probe
+from fnopt.optim import objective, probe
 from fnopt.optim.hyper import Hyperparameters, Scalar, is_known
 from fnopt.optim.stage import (
     SCALARS,
@@ -41,19 +40,6 @@ def transformation_of(value: Any) -> "optax.GradientTransformation | None":
         value = value.gradient_transformation()
     is_transformation = getattr(type(value), "_fields", ()) == ("init", "update")
     return cast("optax.GradientTransformation", value) if is_transformation else None
-
-
-def _with_optional_value(
-    update: Callable[..., tuple[PyTree, PyTree]], *args: PyTree, **extra: object
-) -> tuple[PyTree, PyTree]:
-    """Call `update`, and again without the loss `value` from `train_step` if it refuses that, as SAM does."""
-    try:
-        return update(*args, **extra)
-    except TypeError:
-        if "value" in extra:  # A signature cannot tell, since `optax.chain` takes any keyword and passes it on.
-            with contextlib.suppress(TypeError):
-                return update(*args, **{key: value for key, value in extra.items() if key != "value"})
-        raise
 
 
 _ROWWISE = "`fnopt.from_optax(tx, rowwise=True)`"
@@ -92,7 +78,7 @@ class OptaxStage(Stage):
         import optax
 
         parts = [optax.with_extra_args_support(part) for part in self.parts]
-        parts = [part._replace(update=functools.partial(_with_optional_value, part.update)) for part in parts]
+        parts = [part._replace(update=functools.partial(objective.with_what_it_takes, part.update)) for part in parts]
         return parts[0] if len(parts) == 1 else optax.chain(*parts)
 
     @functools.cached_property
@@ -222,12 +208,13 @@ class OptaxStage(Stage):
 
     def prepare(self, shared: Arrays, inputs: StepInputs) -> Prepared:
         scope = inputs.scope
-        context = {"scope": scope, "extra": inputs.extra, "lr_scale": shared.get("lr_scale")}
+        extra = objective.for_member(inputs.extra, None if self.rowwise else scope)
+        context = {"scope": scope, "extra": extra, "lr_scale": shared.get("lr_scale")}
         if self.rowwise or not scope.params:
             return Prepared(context, shared)
         given = inputs.grads()
         grads = {path: given[path] if path in given else jnp.zeros_like(x) for path, x in scope.params.items()}
-        updates, state = self._update(scope, scope.params, grads, shared["optax"], inputs.extra)
+        updates, state = self._update(scope, scope.params, grads, shared["optax"], extra)
         if paused := scope.params.keys() - given.keys():
             state |= {key: old for key, old in shared["optax"].items() if owner_of(key, scope.params) in paused}
         return Prepared(context | {"updates": updates}, {**shared, "optax": state})

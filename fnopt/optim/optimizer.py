@@ -21,6 +21,7 @@ from fnopt.optim.hyper import Scalar, number
 from fnopt.optim.in_place import InPlace, Writes
 from fnopt.optim.initial import as_state, initial_state
 from fnopt.optim.lagging import lagging
+from fnopt.optim.objective import OBJECTIVE, Objective
 from fnopt.optim.optax_stage import OptaxStage
 from fnopt.optim.plan import Leaf, Plan, make_plan
 from fnopt.optim.reset import NewValues, ResetRows
@@ -37,6 +38,7 @@ from fnopt.params.warning import warn
 from fnopt.sparse.derivative import Derivative, Setting
 from fnopt.sparse.derive import Derived
 from fnopt.sparse.grad import with_float_arrays
+from fnopt.sparse.reading import Source
 from fnopt.sparse.reuse import Retraced
 
 _OPTAX_ORDER = (
@@ -66,6 +68,11 @@ class PlannedParams(NamedTuple):
         return Setting(
             lagging(self.plan, self.arrays, state), (), None if label is None else state.stages[label]["scale"]
         )
+
+    def moved(self, arrays: Arrays, lagging: Mapping[str, Source]) -> PyTree:
+        """As `tree`, with each of `arrays` in its parameter's dtype, and the `lagging` tables up to date."""
+        current = {path: table.whole() for path, table in lagging.items()}
+        return self.tree(current | {path: x.astype(self.plan.leaves[path].dtype) for path, x in arrays.items()})
 
     def read(self, operation: Callable[..., Arrays], params: PyTree, state: State) -> PyTree:
         """Apply an operation of `step` that returns a new array for each in `params`, trained or not."""
@@ -427,6 +434,9 @@ class Optimizer(Displayable):
     def _apply(self, planned: PlannedParams, state: State, given: Arrays, extra: ExtraArgs) -> tuple[PyTree, State]:
         """The second half of `update`. Functions among `extra` are closed over, since they cannot be traced."""
         statics = {key: value for key, value in extra.items() if callable(value)}
+        if self._has_optax:
+            whole = functools.partial(planned.moved, lagging=planned.setting(state).lagging)
+            statics[OBJECTIVE] = Objective(whole, extra.get(OBJECTIVE), bool(planned.plan.outer))
         axes = {path: shard_axes(array) for path, array in planned.arrays.items() if planned.plan.outer}
 
         def update(plan: Plan, arrays: Arrays, state: State, given: Arrays, traced: ExtraArgs) -> tuple[Arrays, State]:

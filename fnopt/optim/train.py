@@ -8,11 +8,13 @@ from typing import Protocol, cast
 import jax
 
 from fnopt.optim.bad_ids import WATCHED
+from fnopt.optim.gradients import DenseGradient, trained_part
 from fnopt.optim.in_place import InPlace
+from fnopt.optim.objective import OBJECTIVE
 from fnopt.optim.optimizer import Optimizer
 from fnopt.optim.state import State
 from fnopt.params import interrupts
-from fnopt.params.paths import Pattern, PyTree
+from fnopt.params.paths import Arrays, Pattern, PyTree
 from fnopt.sparse.derivative import Derivative, unpacked
 from fnopt.sparse.microbatches import Carried
 
@@ -70,7 +72,8 @@ def train_step(
 
     Args:
         loss_fn: A function `loss_fn(params, *args, **kwargs)` that returns a scalar.
-        opt: The optimizer. Its Optax members are given the loss as `value`.
+        opt: The optimizer. Its Optax members are given the loss as `value`, or what else they ask for: `grad` and
+            `value_fn` for a line search, `grad_fn` for SAM, `obj_fn` for Sophia.
         has_aux: The loss returns `(loss, aux)`, and so does the step, as its last result.
         donate: What to update in place, after which its old value cannot be read. By default, the tables that are
             stepped by rows, with their slots. True adds every other trained leaf. With False, each step
@@ -110,7 +113,15 @@ def train_step(
         setting = planned.setting(state)._replace(frozen=planned.plan.frozen, watches=True)
         output, grads, _, watched = derivative.checked((params, *args), kwargs, setting)
         output = (output[0], output[1].value) if carry else output
-        extra = {WATCHED: watched} | ({"value": output[0] if has_aux else output} if opt._has_optax else {})
+
+        def value_and_grad(arrays: Arrays) -> tuple[jax.Array, Arrays]:
+            again, moved = dataclasses.replace(derivative, sparse=None, dense=tuple(arrays)), planned.moved(arrays, {})
+            output, grads, *_ = again.gradients((moved, *args), kwargs, setting._replace(watches=False))
+            own = {path: trained_part(planned.plan.leaves[path], grads[0][path], None) for path in arrays}
+            return output[0] if has_aux else output, {path: cast(DenseGradient, x).values for path, x in own.items()}
+
+        for_optax = {"value": output[0] if has_aux else output, OBJECTIVE: value_and_grad} if opt._has_optax else {}
+        extra = {WATCHED: watched, **for_optax}
         params, state, writes = opt._step(planned, state, grads[0], extra)
         return params, state, output, writes
 

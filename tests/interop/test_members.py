@@ -53,3 +53,54 @@ def test_a_schedule_free_run_is_evaluated_at_its_average():
     params, state = under_optax(tx, lambda w: loss(START | w, BATCH), {"w": START["w"]})
     opt = fnopt.freeze(fnopt.chain(optax.clip(9.0), tx), "b")
     assert_close(opt.averaged(*under_fnopt(opt)), START | optax.contrib.schedule_free_eval_params(state, params))
+
+
+def only_w(params):
+    return loss(START | params, BATCH)
+
+
+def for_a_line_search(value, grads):
+    return {"value": value, "grad": grads, "value_fn": only_w}
+
+
+SAM = optax.contrib.sam(optax.adam(0.1), optax.chain(optax.contrib.normalize(), optax.sgd(0.5)), opaque_mode=True)
+BACKTRACKING = optax.chain(optax.clip(0.1), optax.sgd(30.0), optax.scale_by_backtracking_linesearch(9, store_grad=True))
+ASKING = {
+    "lbfgs": (optax.lbfgs(), for_a_line_search, {}),
+    "backtracking": (BACKTRACKING, for_a_line_search, {"microbatches": 2}),
+    "sam": (SAM, lambda *_: {"grad_fn": lambda params, _: jax.grad(only_w)(params)}, {"microbatches": 2}),
+    "sophia": (optax.contrib.sophia(0.1, update_interval=1), lambda *_: {"obj_fn": only_w}, {}),
+}
+
+
+@pytest.mark.parametrize("name", ASKING)
+def test_a_member_gets_the_loss_that_it_asks_for_beside_a_frozen_leaf(name):
+    tx, extra, options = ASKING[name]
+    expected = under_optax(tx, only_w, {"w": START["w"]}, extra)[0]
+    assert_close(under_fnopt(fnopt.loss_scale(fnopt.freeze(tx, "b")), **options)[0], START | expected, 1e-4)
+
+
+def test_update_takes_the_gradient_and_the_loss_of_the_whole_tree():
+    opt, function = fnopt.freeze(optax.lbfgs(), "b"), jax.tree_util.Partial(loss, x=BATCH)
+    params, state = START, opt.init(START)
+    for _ in range(3):
+        value, grads = jax.value_and_grad(function)(params)
+        params, state = opt.update(params, grads, state, value=value, grad=grads, value_fn=function)
+    assert_close(params, START | under_optax(optax.lbfgs(), only_w, {"w": START["w"]}, for_a_line_search)[0], 1e-4)
+
+
+def test_sam_reads_a_lagging_table_up_to_date():
+    def run(rows):
+        params = {"table": jnp.ones((rows, 8)), "w": jnp.arange(8.0)}
+        opt = fnopt.by_path({"table": fnopt.exact(fnopt.adamw(0.1, weight_decay=1.0), lag=True), "w": SAM})
+        step, state = fnopt.train_step(lambda p, i: jnp.sin(p["table"][i] * p["w"]).sum(), opt), opt.init(params)
+        for row in range(3):
+            params, state, _ = step(params, state, np.array([row + 3]))
+        return params["w"]
+
+    assert_close(run(8192), run(8))
+
+
+def test_under_accumulate_the_limit_is_named():
+    with pytest.raises(TypeError, match="microbatches"):
+        under_fnopt(fnopt.accumulate(optax.lbfgs(), 2))
