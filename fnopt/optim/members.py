@@ -32,6 +32,12 @@ def stored(flat: Arrays, shared: Arrays, slots: Arrays) -> tuple[Arrays, Arrays]
     return jax.tree.map_with_path(lambda keys, _: flat[keys[-1].key], own)
 
 
+def shared_of(state: State, label: str) -> Arrays:
+    """A stage's shared state. A row-wise member has its scalars with each leaf, so one leaf's stand for them."""
+    own, first = state.stages[label], next(iter(state.slots[label].values()), {})
+    return {"optax": first[SCALARS]} | own if "lr_scale" in own and SCALARS in first else own
+
+
 def _flat(state: State, label: str) -> Arrays:
     flat = dict(state.stages[label].get("optax", {}))
     for own in state.slots[label].values():

@@ -183,6 +183,7 @@ class Optimizer(Displayable):
         |---|---|
         | `step` | Steps taken |
         | `<rule>/lr` | The rate of the next step. NaN if another optimizer is stepping this one's state |
+        | `optax/lr` | Under `optax.inject_hyperparams`, the rate that it stored in the last step |
         | `clip_by_global_norm/norm`, `.../clips` | The last norm before clipping; the steps clipped |
         | `skip_nonfinite/skips` | Steps skipped |
         | `loss_scale/scale`, `.../skips` | The factor of the next loss; the overflows so far |
@@ -192,7 +193,7 @@ class Optimizer(Displayable):
         | `rows_updated` | Distinct rows that the last step's `Rows` named. Plain `sgd` counts each id |
         """
         self._check_stages(state, "info")
-        found = self._jitted_info(state.step, state.log, {label: state.stages[label] for label in self._stages})
+        found = self._jitted_info(state.step, state.log, {x: members.shared_of(state, x) for x in self._stages})
         return numbers.as_plain(found | metrics) if wait else found | metrics
 
     def set_lr(

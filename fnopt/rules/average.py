@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.core
@@ -13,7 +13,7 @@ from jax import lax
 from fnopt.engine.indexing import along_rows
 from fnopt.optim import hyper
 from fnopt.optim.counts import elapsed, ticked
-from fnopt.optim.hyper import Scalar
+from fnopt.optim.hyper import Rate, Scalar
 from fnopt.optim.nodes import Exact
 from fnopt.optim.optimizer import Optimizer
 from fnopt.optim.stage import (
@@ -29,6 +29,8 @@ from fnopt.optim.stage import (
     StepInputs,
 )
 from fnopt.params.paths import Arrays
+
+_CLOCK = ("fade", "residue")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -75,15 +77,15 @@ class Average(Averaging):
 
     def prepare_leaf(self, path: str, context: Context, scalars: Slots) -> tuple[Context, Slots]:
         samples = jnp.where(context > 0, ticked(scalars["samples"]), scalars["samples"])
-        return {"weight": self._weight(context, samples), "samples": samples}, {"samples": samples}
+        return {"weight": self._weight(context, samples), SCALARS: {"samples": samples}}, {"samples": samples}
 
     def catch_up(self, param: jax.Array, slots: Slots, scalars: Slots) -> Slots:
         missed = elapsed(scalars["samples"], slots["seen"]).astype(param.dtype)
         weight = along_rows(self._weight(missed, scalars["samples"]), param.ndim)
-        return _add_sample(param, slots, weight, scalars["samples"])
+        return _add_sample(param, slots, weight, scalars)
 
     def apply(self, param: jax.Array, grad: jax.Array, slots: Slots, context: Context) -> Applied:
-        return param, grad, _add_sample(param, slots, context["weight"], context["samples"])
+        return param, grad, _add_sample(param, slots, context["weight"], context[SCALARS])
 
     def read(self, param: jax.Array, slots: Slots, scalars: Slots, debias: bool) -> jax.Array:
         biased = not debias and self.decay is not None
@@ -93,14 +95,58 @@ class Average(Averaging):
         return jnp.where((scalars["samples"] > 0) & ~jnp.isinf(param), value, param)
 
 
-def _add_sample(param: jax.Array, slots: Slots, weight: jax.Array, samples: jax.Array) -> Slots:
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class _ScheduledAverage(Average):
+    """Its clock is `fade`, the sum of `-log(decay)` over the samples. `residue` holds what rounding took from that."""
+
+    decay: Any
+
+    @property
+    def terms(self) -> dict[str, str]:
+        return {"decay": "scheduled"}
+
+    def init(self, path: str, scope: Scope) -> Arrays:
+        param, own = scope.params[path], super().init(path, scope)
+        clock, rows = ({key: jnp.zeros(shape, param.dtype) for key in _CLOCK} for shape in ((), param.shape[:1]))
+        return {"value": own["value"], **rows, SCALARS: own[SCALARS] | clock}
+
+    def prepare(self, shared: Shared, inputs: StepInputs) -> Prepared:
+        due, shared, _ = super().prepare(shared, inputs)
+        decay = hyper.at_step(self.decay, inputs.step, due.dtype)
+        if jnp.ndim(decay):
+            raise ValueError(f"The schedule of {self.name} must return one number, not shape {jnp.shape(decay)}.")
+        return Prepared((due, -due * jnp.log(jnp.asarray(decay, due.dtype) + 1e-30)), shared)
+
+    def prepare_leaf(self, path: str, context: Context, scalars: Slots) -> tuple[Context, Slots]:
+        due, step = context
+        change = step.astype(scalars["fade"].dtype) + scalars["residue"]
+        fade, samples = scalars["fade"] + change, jnp.where(due > 0, ticked(scalars["samples"]), scalars["samples"])
+        scalars = {"samples": samples, "fade": fade, "residue": change - (fade - scalars["fade"])}
+        return {"weight": _share(step, fade), SCALARS: scalars}, scalars
+
+    def catch_up(self, param: jax.Array, slots: Slots, scalars: Slots) -> Slots:
+        missed = (scalars["fade"] - slots["fade"]) + (scalars["residue"] - slots["residue"])
+        return _add_sample(param, slots, along_rows(_share(missed, scalars["fade"]), param.ndim), scalars)
+
+    def read(self, param: jax.Array, slots: Slots, scalars: Slots, debias: bool) -> jax.Array:
+        value = slots["value"] if debias else slots["value"] * -jnp.expm1(-scalars["fade"])
+        return jnp.where((scalars["fade"] > 0) & ~jnp.isinf(param), value, param)
+
+
+def _share(latest: jax.Array, fade: jax.Array) -> jax.Array:
+    """The part of an average that the samples make up during which its clock advanced by `latest`, to `fade`."""
+    return jnp.expm1(-latest) / jnp.where(fade > 0, jnp.expm1(-fade), 1)
+
+
+def _add_sample(param: jax.Array, slots: Slots, weight: jax.Array, scalars: Slots) -> Slots:
     """Move the average towards `param`. An infinite entry, such as a masked logit, is left out, lest it turn NaN."""
     old, weight = slots["value"], weight.astype(param.dtype)
     change = weight * jnp.where(jnp.isinf(param), 0, param - old)
     value = old + change
     if value.dtype == jnp.float32:
-        value += _lost(*lax.stop_gradient((value, change - (value - old), weight)), samples)
-    return {"value": value, "seen": jnp.full_like(slots["seen"], samples)}
+        value += _lost(*lax.stop_gradient((value, change - (value - old), weight)), scalars["samples"])
+    now = scalars | {"seen": scalars["samples"]}
+    return {"value": value} | {key: jnp.full_like(slots[key], now[key]) for key in ("seen", *_CLOCK) if key in slots}
 
 
 def _lost(value: jax.Array, error: jax.Array, weight: jax.Array, samples: jax.Array) -> jax.Array:
@@ -114,13 +160,15 @@ def _lost(value: jax.Array, error: jax.Array, weight: jax.Array, samples: jax.Ar
     return jnp.where(is_due, jnp.where(error > 0, spacing, -spacing), 0)
 
 
-def average(decay: Scalar | None = None, every: int = 1, *, lag: bool = False, name: str | None = None) -> Optimizer:
+def average(decay: Rate | None = None, every: int = 1, *, lag: bool = False, name: str | None = None) -> Optimizer:
     """Keep a moving average of the parameters, to be read with `opt.averaged(params, state)`.
 
         average = decay * average + (1 - decay) * param
 
     Without `decay` it is the plain mean of all samples. Steps 1, `1 + every`, and so on are sampled; the
     initial values are not. It costs only the touched rows, and still equals the average of the whole table.
+
+    `decay` may be a schedule of the step, from 0. `averaged` then debiases by one minus the product of its values.
 
     The other rows of a large table take their samples when it is next read or edited. That cannot be seen from inside
     your own `jit`, so there they take them at every step, unless you pass `lag` and call `opt.settle` before an edit.
@@ -132,7 +180,8 @@ def average(decay: Scalar | None = None, every: int = 1, *, lag: bool = False, n
     >>> w.tolist(), opt.averaged(w, state).tolist()
     ([-2.0], [-1.5])
     """
-    decay = None if decay is None else hyper.number("average", "decay", decay, low=0, below=1)
+    decay = None if decay is None else hyper.rate("average", "decay", decay, below=1)
     name = hyper.stage_name("average", name)
-    stage = Average(name=name, decay=decay, every=hyper.count("average", "every", every))
+    fields = {"name": name, "decay": decay, "every": hyper.count("average", "every", every)}
+    stage = _ScheduledAverage(**fields) if callable(decay) else Average(**fields)
     return Optimizer(Exact(stage, warn=True, lag=True) if lag else stage)

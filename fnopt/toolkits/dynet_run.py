@@ -193,6 +193,8 @@ def trainer_contents(opt: Optimizer, params: PyTree, state: State, weights: Cont
 
 def _average_settings(label: str, stage: Stage, state: State) -> Settings:
     decay, every = (stage.arguments()[key] for key in ("decay", "every"))
+    if callable(decay):
+        raise FormatError("DyNet's moving average has no schedule. Use fnopt.presets.dynet")
     mode = "Cumulative" if decay is None else "Exponential"
     samples = math.ceil(int(state.stages[label]["count"]) / every)
     return {"mode": mode, "beta": float(decay or 0), "every": every, "samples": samples}

@@ -168,7 +168,8 @@ def test_a_member_prints_what_it_is_made_of(tx, text):
     assert text in repr(fnopt.from_optax(tx))
 
 
-def test_info_gives_an_injected_rate():
-    opt = fnopt.from_optax(optax.inject_hyperparams(optax.sgd)(lambda step: 1 / (1 + step)))
+@pytest.mark.parametrize("rowwise", [False, True])
+def test_info_gives_an_injected_rate(rowwise):
+    opt = fnopt.from_optax(optax.inject_hyperparams(optax.sgd)(lambda step: 1 / (1 + step)), rowwise)
     state = run(opt, START, GRADS)[1]
     assert opt.info(state)["optax/lr"] == 0.25 and opt.info(opt.set_lr(state, scale=2))["optax/lr"] == 0.5

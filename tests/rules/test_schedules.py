@@ -11,7 +11,7 @@ import pytest
 
 import fnopt
 from tests.optim.helpers import run
-from tests.optim.test_exact import RATE, ROWS, WIDTH, assert_close, table, train, train_optax, zipf
+from tests.optim.test_exact import RATE, ROWS, WIDTH, assert_close, loss, table, train, train_optax, zipf
 
 CYCLE = fnopt.cyclical(0.5, 0.9, 17)
 RISING = optax.linear_schedule(0.98, 0.995, 60)
@@ -89,3 +89,26 @@ def test_an_optimizer_with_scheduled_betas_can_be_pickled_after_use():
 def test_a_schedule_that_returns_a_vector_is_refused():
     with pytest.raises(ValueError, match="momentum must return one number"):
         run(fnopt.sgd(0.1, lambda step: jnp.ones(2)), np.zeros(2, "f"), np.ones((1, 2), "f"))
+
+
+@pytest.mark.parametrize(("is_exact", "every"), [(False, 1), (True, 3)])
+def test_an_average_follows_a_schedule_in_rows_that_are_long_idle(is_exact, every):
+    def decay(step):  # It starts by copying, which runs its clock up far beyond a later step's share.
+        return jnp.where(step < 40, 0, jnp.minimum(0.9999, step / (step + 1.0)))
+
+    rule, batches = fnopt.sgd(0.1, 0.9), zipf(200)
+    opt = fnopt.chain(fnopt.exact(rule, lag=True) if is_exact else rule, fnopt.average(decay, every, lag=True))
+    step, w = fnopt.train_step(loss, opt, sparse="*"), table()
+    state, expected = opt.init(w), 0
+    for count, ids in enumerate(batches):
+        w, state, _ = step(w, state, ids)
+        if count % every == 0:
+            d = 0 if count < 40 else count / (count + 1)
+            expected = d * expected + (1 - d) * np.asarray(opt.settled(w, state), float)
+    assert_close(opt.averaged(w, state), expected)
+
+
+def test_a_scheduled_average_is_debiased_by_the_product_of_its_decays():
+    opt = fnopt.chain(fnopt.sgd(1.0), fnopt.average(lambda step: 0.5 + step / 4))
+    w, state, _ = run(opt, np.zeros(1, "f"), np.float32([[-8], [-8]]))
+    assert_close([opt.averaged(w, state, debias) for debias in (False, True)], [7, 7 / (1 - 0.5 * 0.75)])
