@@ -13,6 +13,7 @@ from hypothesis import settings
 # The tests need 16 devices and measure the host's memory, so they use the CPU. `scripts/gpu` runs those for a GPU.
 jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
 jax.config.update("jax_num_cpu_devices", 16)
+os.environ["KERAS_BACKEND"] = "jax"
 # Compiling is most of the tests' time. This skips LLVM's passes only: fusion and memory use stay as they are.
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
 # Programs that an earlier run or another worker compiled are reused. Delete the folder at will.

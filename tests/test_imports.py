@@ -5,7 +5,10 @@ import graphlib
 import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
+
+import pytest
 
 import fnopt
 
@@ -69,7 +72,7 @@ def test_only_jax_internals_uses_the_unstable_parts_of_jax():
 
 
 def test_import_loads_no_optional_or_slow_package():
-    unwanted = {"flax", "matplotlib", "optax", "treescope", "tqdm", "llvmlite"}
+    unwanted = {"flax", "keras", "numpyro", "matplotlib", "optax", "treescope", "tqdm", "llvmlite"}
     code = f"import sys, fnopt; print(sorted({unwanted} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"
 
@@ -84,3 +87,16 @@ print(sys.meta_path == finders, repr(params), params._repr_html_()[:4])
 """
     found = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert found == "True Params({'w': float64 of shape (2,)}) <div\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "extra"), [("NNXOptimizer", "flax"), ("compile_keras", "keras"), ("NumPyroOptimizer", "numpyro")]
+)
+def test_a_missing_framework_names_an_extra_that_has_it(name, extra, monkeypatch):
+    for module in [x for x in sys.modules if x.startswith((f"{extra}.", "fnopt.interop."))]:
+        monkeypatch.delitem(sys.modules, module)
+    monkeypatch.setitem(sys.modules, extra, None)
+    with pytest.raises(ModuleNotFoundError, match=rf"`pip install '\.\[{extra}\]'` in a clone"):
+        getattr(fnopt.interop, name)
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    assert project["optional-dependencies"][extra][0].startswith(f"{extra}>=")

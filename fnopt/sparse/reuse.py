@@ -14,7 +14,7 @@ import numpy as np
 from fnopt import jax_internals
 from fnopt.jax_internals import Jaxpr, Literal, Var
 from fnopt.params.objects import key_of
-from fnopt.params.paths import PyTree
+from fnopt.params.paths import PyTree, PyTreeDef
 from fnopt.params.static import Jitted, reveal
 
 
@@ -76,6 +76,28 @@ class JaxprKey:
             array = np.asarray(value)
             return array.dtype, array.shape, array.tobytes()
         return key_of(value)
+
+
+class TracedLoss(JaxprKey):
+    """A closure `loss(params) -> (loss, aux)`, to be called as `(params, constants)` with the arrays that it captured.
+
+    It equals another only if their gradients have the same trace too, which covers what a custom derivative captured.
+    """
+
+    def __init__(self, jaxpr: Jaxpr, structure: PyTreeDef, params: PyTree, constants: Sequence[jax.Array]) -> None:
+        self.jaxpr, self._structure, self._with_rules = jaxpr, structure, False
+        self._gradient = jax.make_jaxpr(jax.value_and_grad(self.__call__, has_aux=True))(params, constants)
+        self._key = structure, self._value_key(self._gradient)
+
+    @classmethod
+    def of(cls, loss: Callable[[PyTree], PyTree], params: PyTree) -> tuple["TracedLoss", Sequence[jax.Array]]:
+        """The traced loss and its constants."""
+        program, types = jax.make_jaxpr(loss, return_shape=True)(params)
+        jaxpr, constants = jax_internals.with_constants_as_arguments(program)
+        return cls(jaxpr, jax.tree.structure(types), params, constants), constants
+
+    def __call__(self, params: PyTree, constants: Sequence[jax.Array]) -> PyTree:
+        return self._structure.unflatten(jax_internals.eval_jaxpr(self.jaxpr, [], *constants, *jax.tree.leaves(params)))
 
 
 @functools.lru_cache(maxsize=32)
