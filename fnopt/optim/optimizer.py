@@ -445,7 +445,8 @@ class Optimizer(Displayable):
                 return accumulation.update(plan, arrays, state, given, {**traced, **statics}, axes)
             return step.update(plan, arrays, state, given, {**traced, **statics})
 
-        return planned.run(update, state, given, {key: extra[key] for key in extra.keys() - statics.keys()})
+        params, state = planned.run(update, state, given, {key: extra[key] for key in extra.keys() - statics.keys()})
+        return params, state._replace(log=stepped_by(self._stages, state.log))
 
     def _step(
         self, planned: PlannedParams, state: State, grads: Mapping[str, Derived], extra: ExtraArgs
@@ -456,7 +457,6 @@ class Optimizer(Displayable):
         if planned.plan.outer:  # Rows that an earlier call collected may be stepped now.
             by_rows |= planned.plan.leaves.keys() - given.keys()
         params, state = self._apply(planned, state, given, extra)
-        state = state._replace(log=stepped_by(self._stages, state.log))
         return params, state, Writes(planned.plan, frozenset(planned.arrays), by_rows, True)
 
     def _warn_if_dense(self, plan: Plan, sparse: list[str]) -> None:
