@@ -94,7 +94,8 @@ def _parts(plan: Plan, state: PyTree) -> list[_Part]:
 
     def walk(node: Any, where: str, branch: list[_Part], ends_chain: bool = False) -> Iterator[_Part]:
         if isinstance(node, Sequence | Mapping) and not _is_named(node):
-            items = sorted(node.items()) if isinstance(node, Mapping) else list(enumerate(node))
+            items = list(node.items() if isinstance(node, Mapping) else enumerate(node))
+            items = sorted(items) if type(node) is dict else items  # As JAX orders it.
             for i, (key, child) in enumerate(items):
                 follows_rate = i > 0 and type(items[i - 1][1]).__name__ not in _RMS
                 yield from walk(child, paths.join(where, str(key)), branch, follows_rate and i == len(items) - 1)
@@ -203,6 +204,8 @@ def _rule(label: str, stage: Stage, layout: dict[str, Arrays], parts: list[_Part
                 )
             trace = _array(part, "trace", path, like["velocity"])
             own["velocity"] = -trace if part.ends_chain else trace  # Optax's rate is negative.
+        elif stage.arguments().get("momentum") == 0 and any(x.kind == "TraceState" and path in x.holds for x in parts):
+            _claim(label, {"TraceState"}, path, parts)  # Optax keeps one that it never reads.
     counts = _counts(sources)
     return {"count": _one_count(repr(label), counts)} if counts else {}, slots
 
@@ -255,15 +258,16 @@ def _collected(plan: Plan, layout: State, part: _Part) -> tuple[str, tuple[Array
 def _check_injected(plan: Plan, part: _Part) -> None:
     """A run may have changed an injected hyperparameter, and then it is not clear which value is meant."""
     scheduled = [other.where for other in part.branch if other.where.startswith(paths.join(part.where, "hyperparams_"))]
-    for label, stage in {x.rule.label: x.rule.stage for path, x in plan.leaves.items() if part.governs(path)}.items():
-        for name, array in part.fields.get("hyperparams", {}).items():
-            own, value = stage.arguments().get("lr" if name == "learning_rate" else name), on_host(array)
-            if (
-                own is None
-                or value is None
-                or not hyper.is_known(own)
-                or any(x.endswith(f"/{name}") for x in scheduled)
-            ):
-                continue
-            if not np.allclose(value, np.asarray(own, value.dtype), rtol=1e-5, atol=0):
-                raise ValueError(f"{part} has {name}={value:.7g}, but {label!r} has {own}. {_CURE}")
+    rules = {leaf.rule.label: leaf.rule.stage.arguments() for path, leaf in plan.leaves.items() if part.governs(path)}
+    for name, array in part.fields.get("hyperparams", {}).items():
+        key, value = "lr" if name == "learning_rate" else name, on_host(array)
+        own = {label: arguments[key] for label, arguments in rules.items() if key in arguments}
+        if (
+            value is None
+            or not all(map(hyper.is_known, own.values()))
+            or any(x.endswith(f"/{name}") for x in scheduled)
+        ):
+            continue
+        if own and not any(np.allclose(value, np.asarray(x, value.dtype), rtol=1e-5, atol=0) for x in own.values()):
+            found = ", ".join(f"{label!r} has {x}" for label, x in own.items())
+            raise ValueError(f"{part} has {name}={value:.7g}, but {found}. {_CURE}")

@@ -45,7 +45,7 @@ SPLIT = optax.partition({"a": optax.sgd(RATE, 0.9), "b": ADAM}, LABELS)
 PAIRS = {
     "adamw": both("adamw", RATE, weight_decay=0.5, mask=ONLY_TABLE),
     "amsgrad": both("amsgrad", 0.1),
-    "sgd": both("sgd", RATE),
+    "sgd": both("sgd", RATE, 0.0),
     "nesterov": both("sgd", RATE, 0.9, True),
     "adagrad": both("adagrad", RATE),
     "rmsprop": both("rmsprop", RATE, 0.9, 1e-2, centered=True, momentum=0.5, bias_correction=True),
@@ -60,6 +60,10 @@ PAIRS = {
         fnopt.skip_nonfinite(fnopt.chain(fnopt.clip_by_global_norm(1.0), EXACT_ADAM)),
     ),
     "injected": (optax.inject_hyperparams(optax.adam)(RATE), EXACT_ADAM),
+    "injected for each label": (
+        optax.partition({x: optax.inject_hyperparams(optax.sgd)(rate) for x, rate in zip("ab", (0.1, 0.2))}, LABELS),
+        fnopt.by_path({"table": fnopt.sgd(0.1), "bias": fnopt.sgd(0.2)}),
+    ),
     "partition": (SPLIT, fnopt.by_path({"bias": ADAM, "table": fnopt.exact(fnopt.sgd(RATE, 0.9))})),
     "frozen": (optax.partition({"a": ADAM, "b": optax.set_to_zero()}, LABELS), fnopt.freeze(EXACT_ADAM, "bias")),
     "between two steps": (optax.MultiSteps(ADAM, 3), fnopt.accumulate(EXACT_ADAM, 3)),
