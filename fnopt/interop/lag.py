@@ -7,10 +7,10 @@ from fnopt.optim.stage import Stage
 
 
 def with_lag(node: nodes.Node, lag: bool) -> nodes.Node:
-    """The tree with this value of `lag` on every `exact`."""
+    """The tree with this value of `lag` on every `exact` and `average`."""
     match node:
         case Stage():
-            return node
+            return nodes.Exact(node, lag=True) if lag and node.average_slot else node
         case nodes.Chain(parts):
             return dataclasses.replace(node, parts=tuple(with_lag(part, lag) for part in parts))
         case nodes.ByPath(routes):

@@ -6,14 +6,19 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from flax.typing import PathParts
 from jax.typing import ArrayLike
 
 from fnopt.optim.combinators import node_of
 from fnopt.optim.optimizer import Optimizer
+from fnopt.optim.reset import NewValues
+from fnopt.optim.sharding import laid_out, of_rows
 from fnopt.optim.state import State
+from fnopt.params import paths
 from fnopt.params.paths import Pattern, PyTree
+from fnopt.params.vocabulary.vocabulary import Vocabulary
 from fnopt.sparse.derivative import Derivative, Loss, unpacked
 from fnopt.sparse.grad import gradient_only
 from fnopt.sparse.microbatches import Carried
@@ -22,6 +27,7 @@ if TYPE_CHECKING:
     import optax
 
 Model = TypeVar("Model")
+_SPECS = ("out_sharding", "sharding_names")  # Older versions of Flax use the second.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,12 +41,14 @@ class NNXOptimizer(nnx.Pytree):
     """Used like `nnx.Optimizer`, with an fnopt optimizer.
 
     Take gradients with its `grad` or `value_and_grad`, not with `nnx.grad`, and donate the model and the optimizer
-    to your `nnx.jit` step, so that tables are updated in place.
+    to your `nnx.jit` step, so that tables are updated in place. It has the methods of `Optimizer`, with the model in
+    place of `params` and `state`. Its slots carry their variable's sharding annotations.
 
     Args:
         model: The module to train.
         opt: An fnopt optimizer. Its patterns match paths such as `"encoder/embed/embedding"`.
         wrt: A filter for the variables to train.
+        keep: An earlier `NNXOptimizer` or `nnx.Optimizer`, or its state, as for `Optimizer.init`.
 
     Attributes:
         step: How often `update` has been called.
@@ -54,18 +62,24 @@ class NNXOptimizer(nnx.Pytree):
     """
 
     def __init__(
-        self, model: object, opt: "Optimizer | optax.GradientTransformation", wrt: nnx.filterlib.Filter = nnx.Param
+        self,
+        model: object,
+        opt: "Optimizer | optax.GradientTransformation",
+        wrt: nnx.filterlib.Filter = nnx.Param,
+        *,
+        keep: PyTree = None,
     ) -> None:
         self.opt = nnx.static(opt if isinstance(opt, Optimizer) else Optimizer(node_of(opt, "NNXOptimizer")))
         self.wrt = nnx.static(wrt)
-        state = self.opt.init(self._params(model))
+        params = self._params(model)
+        state = self.opt.init(params, _values(getattr(keep, "opt_state", keep)))
         self.step = nnx.OptState(state.step.astype(jnp.uint32))
-        self.opt_state = nnx.data(jax.tree.map(nnx.OptState, state))
+        self.opt_state = nnx.data(_as_variables(params, state))
 
     @property
     def state(self) -> State:
         """The optimizer's state as plain arrays, for the methods of `opt`."""
-        return jax.tree.map(lambda variable: variable.get_value(), self.opt_state, is_leaf=_is_variable)
+        return _values(self.opt_state)
 
     def value_and_grad(
         self,
@@ -132,22 +146,62 @@ class NNXOptimizer(nnx.Pytree):
 
     def update(self, model: object, grads: PyTree, /, **extra: Any) -> None:
         """Take one step, changing the model and this optimizer. Keywords go to Optax members."""
-        self._store_in_model(model, *self.opt.update(self._params(model), grads, self.state, **extra))
+        self._apply(lambda params, state: self.opt.update(params, grads, state, **extra), model)
         self.step[...] += 1
+
+    def flush(self, model: object, *, donate: bool = False, **extra: Any) -> None:
+        """As `Optimizer.flush`."""
+        self._apply(self.opt.flush, model, donate=donate, **extra)
 
     def settle(self, model: object, *, donate: bool = False) -> None:
         """Apply all pending idle steps to the model, which `exact(..., lag=True)` leaves to you."""
-        self._store_in_model(model, *self.opt.settle(self._params(model), self.state, donate=donate))
+        self._apply(self.opt.settle, model, donate=donate)
+
+    def restart(self, model: object) -> None:
+        """As `Optimizer.restart`."""
+        self._apply(self.opt.restart, model)
+
+    def reset_rows(
+        self, model: object, path: Pattern, ids: ArrayLike, values: NewValues, key: jax.Array | None = None
+    ) -> None:
+        """As `Optimizer.reset_rows`."""
+        self._apply(self.opt.reset_rows, model, path, ids, values, key)
+
+    def assign_rows(
+        self,
+        model: object,
+        vocabulary: Vocabulary,
+        path: Pattern,
+        keys: Any,
+        values: NewValues,
+        key: jax.Array | None = None,
+    ) -> np.ndarray:
+        """As `Optimizer.assign_rows`. Returns the keys' ids."""
+        return self._apply(self.opt.assign_rows, model, vocabulary, path, keys, values, key)[0]
+
+    def take_rows(self, model: object, path: Pattern, ids: ArrayLike) -> None:
+        """As `Optimizer.take_rows`. A module's own record of the size, such as `num_embeddings`, is yours to set."""
+        self._apply(self.opt.take_rows, model, path, ids)
 
     def settled(self, model: Model) -> Model:
         """A copy of the model that is up to date, and stays valid when the model is donated."""
-        copy, params = nnx.clone(model), self.opt.settled(self._params(model), self.state)
-        nnx.update(copy, jax.tree.map(jnp.copy, nnx.state(model, nnx.Not(self.wrt))), params)
-        return copy
+        return self._copy(model, self.opt.settled(self._params(model), self.state))
 
-    def info(self) -> dict[str, jax.Array]:
+    def averaged(self, model: Model, debias: bool = True, stage: str | None = None) -> Model:
+        """A copy of the model with the weights of `Optimizer.averaged`."""
+        return self._copy(model, self.opt.averaged(self._params(model), self.state, debias, stage))
+
+    def optax_state(self, model: object, stage: str | None = None) -> PyTree:
+        """As `Optimizer.optax_state`."""
+        return self.opt.optax_state(self._params(model), self.state, stage)
+
+    def info(self, *, wait: bool = True, **metrics: PyTree) -> dict[str, Any]:
         """As `Optimizer.info`."""
-        return self.opt.info(self.state)
+        return self.opt.info(self.state, wait=wait, **metrics)
+
+    def check(self) -> None:
+        """As `Optimizer.check`."""
+        self.opt.check(self.state)
 
     def set_lr(self, lr: ArrayLike | None = None, scale: ArrayLike | None = None, stage: str | None = None) -> None:
         """As `Optimizer.set_lr`."""
@@ -161,9 +215,20 @@ class NNXOptimizer(nnx.Pytree):
             )
         return params
 
-    def _store_in_model(self, model: object, params: PyTree, state: State) -> None:
+    def _apply(self, method: Callable[..., PyTree], model: object, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method of `opt`, store the parameters and the state that it returns, and give back the rest."""
+        params, state, *rest = method(self._params(model), self.state, *args, **kwargs)
         nnx.update(model, params)
-        self._store(state)
+        if jax.tree.structure(state) == jax.tree.structure(self.opt_state, _is_variable):
+            self._store(state)
+        else:  # Only a large table has a ledger, so another number of rows may change the layout.
+            self.opt_state = nnx.data(_as_variables(params, state))
+        return rest
+
+    def _copy(self, model: Model, params: PyTree) -> Model:
+        copy = nnx.clone(model)
+        nnx.update(copy, jax.tree.map(jnp.copy, nnx.state(model, nnx.Not(self.wrt))), params)
+        return copy
 
     def _store(self, state: State) -> None:
         jax.tree.map(lambda variable, array: variable.set_value(array), self.opt_state, state, is_leaf=_is_variable)
@@ -171,6 +236,38 @@ class NNXOptimizer(nnx.Pytree):
 
 def _is_variable(node: object) -> bool:
     return isinstance(node, nnx.Variable)
+
+
+def _values(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: x.get_value() if _is_variable(x) else x, tree, is_leaf=_is_variable)
+
+
+def _as_variables(params: PyTree, state: State) -> State:
+    """The state's arrays in variables, which are annotated and sharded like their parameter."""
+
+    def rows(annotations: dict[str, Any]) -> dict[str, Any]:
+        return annotations | {key: _first_axis(annotations[key]) for key in _SPECS if key in annotations}
+
+    def variable(array: jax.Array, annotations: dict[str, Any]) -> nnx.Variable:
+        has_mesh = annotations.get("mesh") or not jax.sharding.get_abstract_mesh().empty
+        return nnx.OptState(array, **annotations | ({} if has_mesh or not annotations else {"eager_sharding": False}))
+
+    places = {path: _annotations(x) for path, x in paths.flatten(params, _is_variable)[0].items() if _is_variable(x)}
+    return jax.tree.map(variable, state, laid_out(paths.arrays(params), state, places, rows, {}))
+
+
+def _annotations(variable: nnx.Variable) -> dict[str, Any]:
+    """The metadata that say how a variable's slots are sharded."""
+    metadata = variable.get_metadata()
+    specs = {key: metadata[key] for key in _SPECS if metadata.get(key)}
+    specs |= {"out_sharding": metadata["optimizer_sharding"]} if "optimizer_sharding" in metadata else {}
+    return specs and specs | {
+        key: metadata[key] for key in ("mesh", "sharding_rules", "eager_sharding") if key in metadata
+    }
+
+
+def _first_axis(spec: Any) -> Any:
+    return spec.update(spec=of_rows(spec.spec)) if isinstance(spec, jax.NamedSharding) else tuple(spec)[:1]
 
 
 def _is_stateful(node: object) -> bool:

@@ -23,6 +23,7 @@ from fnopt.optim.initial import as_state, initial_state
 from fnopt.optim.lagging import lagging
 from fnopt.optim.objective import OBJECTIVE, Objective
 from fnopt.optim.optax_stage import OptaxStage
+from fnopt.optim.partitioned import partitioned
 from fnopt.optim.plan import Leaf, Plan, make_plan
 from fnopt.optim.reset import NewValues, ResetRows
 from fnopt.optim.sharding import state_shardings
@@ -125,7 +126,7 @@ class Optimizer(Displayable):
             keep = takeover.taken_over(planned.plan, planned.arrays, keep)
         state = initial_state(planned.plan, planned.arrays, None if keep is None else as_state(keep))
         prefer_huge_pages((planned.arrays, state))
-        return state
+        return partitioned(params, state, state)
 
     def state_shardings(self, params: PyTree, shardings: PyTree) -> State:
         """Where each array of the state belongs, for the `out_shardings` of a jitted `init`.
@@ -141,7 +142,8 @@ class Optimizer(Displayable):
                 "parameter, as `nn.get_sharding(variables, mesh)` does."
             )
         layout = jax.eval_shape(functools.partial(fresh, planned.plan), planned.arrays)
-        return cast(State, state_shardings(planned.arrays, layout, {path: given[path] for path in planned.arrays}))
+        found = state_shardings(planned.arrays, layout, {path: given[path] for path in planned.arrays})
+        return partitioned(params, layout, cast(State, found))
 
     def update(self, params: PyTree, grads: PyTree, state: State, **extra: object) -> tuple[PyTree, State]:
         """Take one step, and return the new parameters and state.

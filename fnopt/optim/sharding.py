@@ -1,6 +1,7 @@
 """Sharding the state like the parameters."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
 
 import jax
 import jax.core
@@ -11,6 +12,8 @@ from fnopt.optim.optax_stage import owner_of
 from fnopt.optim.stage import SCALARS
 from fnopt.optim.state import State
 from fnopt.params.paths import Arrays, PyTree
+
+T = TypeVar("T")
 
 
 def created_on(shardings: PyTree | None, function: Callable[..., PyTree]) -> Callable[..., PyTree]:
@@ -40,19 +43,32 @@ def state_shardings(params: Arrays, state: State, given: Mapping[str, Sharding] 
     mesh = next((sharding.mesh for sharding in placed.values() if isinstance(sharding, NamedSharding)), None)
     everywhere = next(iter(placed.values())) if mesh is None else NamedSharding(mesh, PartitionSpec())
 
-    def sharded_like(path: str | None, array: jax.Array) -> Sharding:
-        sharding = placed.get(path) if path is not None else None
-        if path is None or not isinstance(sharding, NamedSharding) or array.shape[:1] != params[path].shape[:1]:
+    def rows(sharding: Any) -> Sharding:
+        return NamedSharding(sharding.mesh, of_rows(sharding.spec))
+
+    named = {path: sharding for path, sharding in placed.items() if isinstance(sharding, NamedSharding)}
+    return laid_out(params, state, named, rows, everywhere)
+
+
+def laid_out(params: Arrays, state: State, places: Mapping[str, T], rows: Callable[[T], T], everywhere: T) -> State:
+    """The state with a place for each array: its parameter's, `rows` of that if it shares only those, or the last."""
+
+    def like(path: str | None, array: jax.Array) -> Any:
+        if path is None or path not in places or array.shape[:1] != params[path].shape[:1]:
             return everywhere
-        same = array.shape == params[path].shape
-        return sharding if same else NamedSharding(sharding.mesh, PartitionSpec(*tuple(sharding.spec)[:1]))
+        return places[path] if array.shape == params[path].shape else rows(places[path])
 
     result = jax.tree.map(lambda _: everywhere, state)
     for label, by_path in state.slots.items():
         for path, slots in by_path.items():
-            result.slots[label][path] |= {name: sharded_like(path, x) for name, x in slots.items() if name != SCALARS}
+            result.slots[label][path] |= {name: like(path, x) for name, x in slots.items() if name != SCALARS}
         for key, array in state.stages[label].get("optax", {}).items():
-            result.stages[label]["optax"][key] = sharded_like(owner_of(key, by_path), array)
+            result.stages[label]["optax"][key] = like(owner_of(key, by_path), array)
     for path, ledger in state.ledgers.items():
-        result.ledgers[path]["stamp"] = sharded_like(path, ledger["stamp"])
+        result.ledgers[path]["stamp"] = like(path, ledger["stamp"])
     return result
+
+
+def of_rows(spec: Iterable[Any]) -> PartitionSpec:
+    """The part of a spec for the first axis."""
+    return PartitionSpec(*tuple(spec)[:1])

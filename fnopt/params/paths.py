@@ -75,10 +75,15 @@ def join(*parts: str) -> str:
     return "/".join(part for part in parts if part)
 
 
-def _loaded_class(module: str, name: str) -> tuple[type, ...]:
+def _loaded_class(module: str, name: str) -> tuple[Any, ...]:
     """A class of an optional package. If the package is not imported, no instance can exist."""
     found = getattr(sys.modules.get(module), name, None)
     return (found,) if found else ()
+
+
+def linen_box() -> tuple[Any, ...]:
+    """The base class of `nn.Partitioned`, if Flax is imported."""
+    return _loaded_class("flax.core.meta", "AxisMetadata")
 
 
 def _key_name(key: Any) -> str:
@@ -98,12 +103,12 @@ def flatten(tree: PyTree, stop: Callable[[Any], bool] = is_sparse) -> tuple[dict
     >>> flatten({"encoder": [1, {"w": 2}]})[0]
     {'encoder/0': 1, 'encoder/1/w': 2}
     """
-    boxes = _loaded_class("flax.nnx", "Variable") + _loaded_class("flax.core.meta", "AxisMetadata")
+    boxes = _loaded_class("flax.nnx", "Variable") + linen_box()
     modules = _loaded_class("flax.nnx", "Module")
     found: dict[str, Any] = {}
 
     def visit(node: PyTree, prefix: list[str]) -> None:
-        in_box = isinstance(node, boxes)
+        in_box = isinstance(node, boxes) and not isinstance(node, tuple)  # A `State` may pose as one.
 
         def is_leaf(child: object) -> bool:
             return stop(child) or isinstance(child, modules) or (child is not node and isinstance(child, boxes))

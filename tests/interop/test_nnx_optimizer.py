@@ -1,5 +1,7 @@
 """A standard NNX loop under `NNXOptimizer`, against the same loop under `nnx.Optimizer`."""
 
+import inspect
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -130,3 +132,29 @@ def test_flaxs_own_classes_point_here():
         TrainState.create(apply_fn=None, params={"w": jnp.ones(2)}, tx=fnopt.adam(0.1)).apply_gradients(grads={"w": 1})
     with pytest.raises(TypeError, match="Pass the module itself"):
         fnopt.interop.NNXOptimizer(nnx.state(model), fnopt.adam(0.1))
+
+
+def test_no_method_or_argument_of_the_optimizer_is_missing():
+    def arguments(kind):
+        methods = {name: x for name, x in vars(kind).items() if inspect.isfunction(x) and name[0] != "_"}
+        return {name: [*inspect.signature(x).parameters] for name, x in methods.items()}
+
+    offered, expected = arguments(fnopt.interop.NNXOptimizer), arguments(fnopt.Optimizer)
+    del expected["init"], expected["state_shardings"]  # These are the constructor and `nnx.get_named_sharding`.
+    for name, own in expected.items():
+        assert offered[name] == ["model" if x == "params" else x for x in own if x != "state"]
+
+
+def test_it_takes_over_from_flaxs_optimizer():
+    def loss(model):
+        return (model(jnp.array([1, 2])) ** 2).sum()
+
+    model = nnx.Embed(4, 2, rngs=nnx.Rngs(0))
+    theirs = nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
+    for _ in range(2):
+        theirs.update(model, nnx.grad(loss)(model))
+    ours = fnopt.interop.NNXOptimizer(copy := nnx.clone(model), fnopt.exact(fnopt.adam(0.1)), keep=theirs)
+    ours = fnopt.interop.NNXOptimizer(copy, ours.opt, keep=ours)
+    theirs.update(model, nnx.grad(loss)(model))
+    ours.update(copy, ours.grad(loss)(copy))
+    assert_close((numbers(copy), ours.step[...]), (numbers(model), 3))

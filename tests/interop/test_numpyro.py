@@ -119,8 +119,9 @@ def test_forward_mode_goes_through_a_while_loop():
 
 def test_given_gradients_step_an_exact_rule_wherever_it_stands():
     rule = fnopt.by_path({"w": fnopt.exact(fnopt.sgd(1.0, momentum=0.5))})
-    optim = NumPyroOptimizer(fnopt.skip_nonfinite(fnopt.chain(fnopt.clip_by_global_norm(9.0), rule)))
+    optim = NumPyroOptimizer(fnopt.skip_nonfinite(fnopt.chain(fnopt.clip_by_global_norm(9.0), rule, fnopt.average())))
     state, update = optim.init({"w": jnp.zeros(2**16)}), jax.jit(optim.update)
     for row in 0, 1:
         state = update({"w": fnopt.Rows([row], [1.0], 2**16)}, state)
     assert_close(optim.get_params(state)["w"][:3], np.array([-1.5, -1, 0]))
+    assert_close(optim.opt.averaged(*state[1])["w"][:3], np.array([-1.25, -0.5, 0]))
