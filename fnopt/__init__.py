@@ -31,6 +31,7 @@ from fnopt.sparse.arithmetic import add, map_gradients, pmean, psum, scale, to_d
 from fnopt.sparse.explain import explain
 from fnopt.sparse.grad import grad, value_and_grad
 from fnopt.sparse.lookups import bag, lookup
+from fnopt.sparse.offload import offload, offloaded
 from fnopt.sparse.rows import Rows
 from fnopt.sparse.samplers import log_uniform_sampler, unigram_sampler
 from fnopt.sparse.softmax import sampled_softmax
@@ -80,6 +81,8 @@ __all__ = [
     "map_gradients",
     "max_norm",
     "muon",
+    "offload",
+    "offloaded",
     "ops",
     "pack",
     "parameter_stage",

@@ -438,3 +438,23 @@ def define_identity(name: str, lower: _Rule = lambda context, array, **params: [
 
 
 _barrier_p = define_identity("fnopt_propagation_barrier", _lower_barrier)
+
+
+def in_memory_space(array: jax.Array, on_host: bool, platform: str) -> jax.Array:
+    """The same buffer, typed as host memory or as the device's. `device_put` would copy it, except on a CPU."""
+    space = jax.memory.Space.Host if on_host else jax.memory.Space.Device
+    return _retype_p.bind(array, space=space, platform=platform)
+
+
+def _lower_retype(context: LoweringRuleContext, array: Any, space: object, platform: str) -> list[Any]:
+    if tuple(platforms(context)) != (platform,) or is_exporting(context):
+        raise ValueError(
+            f"A table in host memory takes fnopt's kernels for this machine's {platform}, but the program is being "
+            f"exported, or compiled for {' or '.join(platforms(context))}. Give it tables that are not offloaded."
+        )
+    return [array]
+
+
+_retype_p = define_identity("fnopt_retype", _lower_retype)
+_retype_p.def_abstract_eval(lambda array, space, platform: array.update(memory_space=space))
+_retype_p.def_impl(lambda array, space, platform: jax.device_put(array, space))

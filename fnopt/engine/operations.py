@@ -1,16 +1,19 @@
 """The engine's entry points: reading and updating the rows of a group of tables, wherever they lie."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 
 import jax
 
 from fnopt.engine import grouping
 from fnopt.engine.mesh import ShardAxes, is_outermost, mesh_of
+from fnopt.engine.placement import host
 from fnopt.engine.placement.device import OneDevice
 from fnopt.engine.placement.exchange import Exchange
 from fnopt.engine.placement.partitioned import Partitioned
 from fnopt.engine.program import Lookup, Results, RowGradient, RowProgram, Table
 from fnopt.params.paths import PyTree
+from fnopt.params.placement import is_on_host
 
 
 def read_rows(
@@ -26,7 +29,9 @@ def update_rows(
     """Run the program once on each distinct row of each gradient. A false `should_step` selects no row."""
 
     def update(program: RowProgram, tables: Sequence[Table], grads: Sequence[RowGradient]) -> Results:
-        axes = grads[0].shard_axes
+        if any(map(is_on_host, jax.tree.leaves(tables))):
+            return host.update(program, tables, grads, should_step)
+        axes, grads = grads[0].shard_axes, [dataclasses.replace(grad, fetched=()) for grad in grads]
         return _placed(lambda placement: placement.update(program, tables, grads, should_step), tables, grads, axes)
 
     costs = [max(grad.num_rows + 1, grad.size) for grad in grads]

@@ -157,6 +157,20 @@ class LookupGradient(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
+class Fetched:
+    """The `rows` at up to `size` distinct sorted `ids` of a table in host memory, for the first `arrays` of it.
+
+    A CPU fetches nothing, and keeps only the numbers.
+    """
+
+    ids: Any
+    rows: list[jax.Array]
+    size: int = dataclasses.field(metadata={"static": True})
+    arrays: int = dataclasses.field(metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
 class RowGradient:
     """A table's sparse gradient: the sum of those from its lookups, in at least float32.
 
@@ -168,6 +182,10 @@ class RowGradient:
     idle: jax.Array | None
     num_rows: int = dataclasses.field(metadata={"static": True})
     shard_axes: ShardAxes = dataclasses.field(default=None, metadata={"static": True})
+    fetched: tuple[Fetched, ...] = ()
+    """For a table in host memory, what the loss's lookups brought over the bus."""
+    staged: tuple[Any, ...] | None = None
+    """From `host.staged`: all its rows as a `Fetched`, and where in those each term's ids and the idle ones are."""
 
     @property
     def row_shape(self) -> tuple[int, ...]:

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Sharding
 
+from fnopt.engine import pieces
 from fnopt.formats.checkpoint import ALIGNMENT
 from fnopt.formats.contents import LARGE, Contents, FormatError, Scalar
 from fnopt.formats.files import FilePath, Maps, naming, release, stop_reading_ahead, unmapping, warn
@@ -190,6 +191,9 @@ def _open(
         warn("Loading", path, "it is read into memory instead of mapped, because it is compressed or no plain file")
 
     def copied(name: str, array: np.ndarray, sharding: Sharding | None) -> AnyArray:
+        if sharding and sharding.memory_kind == "pinned_host" and sharding.num_devices == 1:
+            release(data, array)  # Verifying it made all its pages resident.
+            return pieces.copied(array, next(iter(sharding.device_set)), functools.partial(release, data))
         placed = placing.copied(array, sharding)
         release(data, array)
         return placed

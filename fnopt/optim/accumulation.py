@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from fnopt.engine.mesh import ShardAxes, untyped
 from fnopt.engine.program import RowGradient
@@ -100,6 +101,8 @@ def _step_if(
         state = state._replace(slots=state.slots | {label: emptied})
         return step.take(_inner(plan), params, state, means, extra, has_gradient)
 
+    if any(leaf.is_on_host for leaf in plan.leaves.values()):  # For a GPU, XLA copies host memory into a branch.
+        return jax.lax.fori_loop(np.int32(0), due.astype(np.int32), lambda _, run: take_step(*run), (params, state))
     return jax.lax.cond(due, take_step, lambda *unchanged: unchanged, params, state)
 
 

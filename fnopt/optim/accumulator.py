@@ -42,7 +42,7 @@ class Accumulator(Stage):
         limits = {globs[0] if len(globs) == 1 else globs: limit for globs, limit in self.max_ids}
         return {"every": self.every} | ({"max_ids": limits} if limits else {})
 
-    def _limit(self, path: str) -> int | None:
+    def limit(self, path: str) -> int | None:
         found = (n for globs, n in self.max_ids for glob in globs if path == glob or fnmatch.fnmatchcase(path, glob))
         return next(found, None)
 
@@ -53,7 +53,7 @@ class Accumulator(Stage):
         return {"calls": shared["calls"]}
 
     def init(self, path: str, scope: Scope) -> Slots:
-        param, limit = scope.params[path], self._limit(path)
+        param, limit = scope.params[path], self.limit(path)
         if limit and param.ndim and self.every * limit < len(param):
             ids = jnp.full((self.every, limit), -1, jnp.int32)
             return {"ids": ids, "values": jnp.zeros(ids.shape + param.shape[1:], param.dtype)}
@@ -122,7 +122,7 @@ class Accumulator(Stage):
         return (slots["ids"] >= 0).any() if "ids" in slots else slots["named"].any()
 
     def _check(self, path: str, slots: Slots, grad: Gradient) -> None:
-        limit = self._limit(path)
+        limit = self.limit(path)
         if not isinstance(grad, Rows):
             if limit:
                 raise ValueError(

@@ -20,7 +20,7 @@ from fnopt.optim.state import State, split_leaf
 from fnopt.params import paths
 from fnopt.params.paths import PyTree
 from fnopt.params.warning import warn
-from fnopt.sparse.causes import is_large_table
+from fnopt.sparse.causes import is_large_table, on_host_message
 from fnopt.sparse.derive import Derived
 from fnopt.sparse.rows import Rows
 
@@ -51,6 +51,8 @@ def trained_part(leaf: Leaf, grad: Derived, axes: ShardAxes) -> LeafGradient:
     """A gradient in at least float32, without the leaf's frozen rows."""
     dtype, frozen = paths.wide_dtype(leaf.dtype), leaf.frozen_rows
     if not isinstance(grad, RowGradient):
+        if leaf.is_on_host:
+            raise ValueError(on_host_message(leaf.path, "its gradient is an array", "Take Rows from fnopt.grad"))
         values = jnp.asarray(grad, dtype)
         return DenseGradient(
             values if frozen is None else jnp.where(along_rows(jnp.asarray(frozen), values.ndim), 0, values)
@@ -59,7 +61,7 @@ def trained_part(leaf: Leaf, grad: Derived, axes: ShardAxes) -> LeafGradient:
         LookupGradient(_unfrozen(leaf, ids, grad.num_rows), *jax.tree.map(lambda x: x.astype(dtype), arrays))
         for ids, *arrays in grad.terms
     )
-    return RowGradient(_few(terms), None, grad.num_rows, axes)
+    return RowGradient(_few(terms), None, grad.num_rows, axes, grad.fetched)
 
 
 def _few(terms: tuple[LookupGradient, ...]) -> tuple[LookupGradient, ...]:
@@ -142,6 +144,9 @@ def _with_whole_rows(leaf: Leaf, param: jax.Array, state: State) -> list[str]:
 def _stack_row_axes(leaf: Leaf, grad: RowGradient, param: jax.Array, state: State) -> int:
     """If a stack of tables must be stepped whole, how many leading axes make a row for its stages. Otherwise 0."""
     leading, coupling = leaf.shape[: grad.leading_axes([param])], _with_whole_rows(leaf, param, state)
+    if leaf.is_on_host and (whole := [*coupling, *leaf.idles]):
+        cure = "Store the stack as one table and reshape that in the loss"
+        raise ValueError(on_host_message(leaf.path, f"{whole[0]!r} steps a stack of tables whole", cure))
     if is_large_table(grad.num_rows, leaf.shape) and not leaf.dense_cause:
         exact = [label for label in leaf.idles if label not in leaf.quiet]
         if coupling or exact:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from fnopt.engine.fallback import xla_because
 from fnopt.engine.indexing import in_range
 from fnopt.engine.operations import update_rows
+from fnopt.engine.placement import host
 from fnopt.engine.program import Results, RowGradient, RowProgram
 from fnopt.optim import leaf as leaves
 from fnopt.optim import ledger as ledgers
@@ -140,6 +141,13 @@ class TableGroup(Group):
     def _settings(self) -> list[Settings]:
         return leaves.settings_of([state for _, state in self.parts])
 
+    @functools.cached_property
+    def _staged(self) -> list[RowGradient]:
+        """The gradients for a pass that reads the rows. Those in host memory are fetched once for all passes."""
+        if not self.leaf.is_on_host:
+            return self.grads
+        return [host.staged(jax.tree.leaves(block), grad) for (block, _), grad in zip(self.parts, self.grads)]
+
     def _run(
         self,
         function: Callable[[Settings, GradientRows], PyTree],
@@ -153,7 +161,9 @@ class TableGroup(Group):
             return jax.tree.leaves(function(settings, GradientRows(structure.unflatten(arrays[:-3]), *arrays[-3:])))
 
         program = dataclasses.replace(RowProgram.over(flat, self._settings), **options)
-        return update_rows(program, list(map(jax.tree.leaves, stored)), self.grads, should_step)
+        return update_rows(
+            program, list(map(jax.tree.leaves, stored)), self.grads if stored[0] is None else self._staged, should_step
+        )
 
     def _totals(self, function: Total, contexts: Contexts, step: jax.Array, reads_rows: bool) -> Totals:
         stored = [block if reads_rows else None for block, _ in self.parts]

@@ -16,6 +16,7 @@ from fnopt.optim.scaling import LossScale
 from fnopt.optim.stage import Shared, Stage
 from fnopt.optim.state import State, is_stepped_by_another, path_code, path_with_code
 from fnopt.params import paths
+from fnopt.params.placement import is_on_host
 
 SquareSums = Mapping[tuple[str, ...], jax.Array]
 """For the paths of each group of leaves, a number for each gradient. One that is not finite marks a bad step."""
@@ -103,6 +104,13 @@ def check(state: State, stages: Mapping[str, Stage]) -> None:
                 )
 
 
+def _all_finite(array: jax.Array) -> bool:
+    if not is_on_host(array):
+        return bool(_finite_on_device(array))
+    entries = np.asarray(array).reshape(-1)
+    return all(np.isfinite(entries[start : start + 2**20]).all() for start in range(0, len(entries), 2**20))
+
+
 @jax.jit
-def _all_finite(array: jax.Array) -> jax.Array:
+def _finite_on_device(array: jax.Array) -> jax.Array:
     return jnp.isfinite(array).all()

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from fnopt import jax_internals
-from fnopt.optim import handover, stacked
+from fnopt.optim import handover, offloaded, stacked
 from fnopt.optim import ledger as ledgers
 from fnopt.optim.log import COUNTERS, Log, joined_key, terms
 from fnopt.optim.nodes import name_in
@@ -20,6 +20,7 @@ from fnopt.optim.stage import SCALARS
 from fnopt.optim.state import State, fresh
 from fnopt.params import paths
 from fnopt.params.paths import Arrays, PyTree
+from fnopt.params.placement import is_on_host
 
 _LARGE = 2**20  # Entries. Outside `jit`, a cast of a leaf or of a slot is a temporary copy.
 
@@ -54,6 +55,9 @@ def initial_state(plan: Plan, params: Arrays, old: State | None) -> State:
             _check_optax_counts(layout, old)
             _check_collected(plan, layout, old)
         layout = layout._replace(log=layout.log | jax.eval_shape(functools.partial(_late_leaves, plan, layout), old))
+    if any(map(is_on_host, params.values())):  # Then the types of the results say where they belong.
+        offloaded.check_fit(plan, layout.slots)
+        return jax.jit(make, keep_unused=True)(concrete, old)
     if (shardings := state_shardings(params, layout)) is not None:
         return created_on(shardings, make)(concrete, old)
     if old is None and all(math.prod(x.shape) < _LARGE for x in params.values()):
@@ -205,6 +209,8 @@ def _merge(new: PyTree, old: PyTree, fits: Callable[[jax.Array, PyTree], bool] =
         return {key: _merge(value, old[key], fits) if key in old else value for key, value in new.items()}
     if not fits(new, old):
         return new
+    if is_on_host(new) or is_on_host(old):
+        return offloaded.merged(new, old)
     old = jnp.asarray(old, new.dtype)
     if (axis := next((i for i in range(new.ndim) if new.shape[i] != old.shape[i]), None)) is None:
         return old

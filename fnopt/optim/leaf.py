@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from fnopt import jax_internals
+from fnopt.engine import pieces
 from fnopt.engine.indexing import along_rows
 from fnopt.jax_internals import Atom, Literal, Var
 from fnopt.optim import ledger as ledgers
@@ -196,10 +197,10 @@ def dry_run(leaf: Leaf, contexts: Contexts, step: jax.Array, settings: Settings,
     return [sum(map(rows.total, others), rows.total(squares))]
 
 
-def caught_up(leaf: Leaf, stored: Block, state: LeafState, step: jax.Array) -> Block:
-    """All the rows after their pending idle steps, as they are to be stored."""
+def caught_up(leaf: Leaf, stored: Block, state: LeafState, step: jax.Array, ids: jax.Array | None = None) -> Block:
+    """The rows at `ids`, or all, after their pending idle steps, as they are to be stored."""
     settings = alone(state)
-    return _downcast(catch_up(leaf, upcast(stored), settings), stored, settings, ~step, None)
+    return _downcast(catch_up(leaf, upcast(stored), settings), stored, settings, ~step, ids)
 
 
 def settle(
@@ -210,6 +211,9 @@ def settle(
         return stored, None
     behind = ledgers.is_behind(state.ledger) & (True if should_step is None else should_step)
     settled = jnp.where(behind, state.ledger["clock"], state.ledger["settled"])
+    if leaf.is_on_host:
+        stored = pieces.updated(lambda ids, rows: caught_up(leaf, rows, state, step, ids), stored, behind)
+        return stored, {**state.ledger, "settled": settled}
 
     def write_averages(old: Block, new: Block) -> Block:
         return old._replace(slots=old.slots | {label: new.slots[label] for label in leaf.average_slots})
@@ -228,6 +232,13 @@ def settle(
     for write in [write_averages] * bool(leaf.average_slots) + [write_param, write_rest]:
         stored, behind = lax.cond(behind, functools.partial(run, write), lambda old: (old, False), stored)
     return stored, {**state.ledger, "settled": settled}
+
+
+def from_all_rows(leaf: Leaf, function: Callable[[jax.Array | None, Block], jax.Array], stored: Block) -> jax.Array:
+    """A new table, `function(None, stored)`. For one in host memory the function gets a piece's ids and rows."""
+    if not leaf.is_on_host:
+        return function(None, stored)
+    return pieces.created(lambda ids: function(ids, pieces.rows_of(stored, ids)), leaf.shape[0], leaf.shape[1:])
 
 
 def current(leaf: Leaf, settings: Settings, stored: Block) -> jax.Array:

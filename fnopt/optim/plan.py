@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fnopt.engine.placement import host
 from fnopt.optim import nodes, selection
 from fnopt.optim.accumulator import Accumulator
 from fnopt.optim.log import joined_key
@@ -21,6 +22,7 @@ from fnopt.optim.stage import AverageSlot, Idle, Scope, Stage
 from fnopt.params import paths
 from fnopt.params.packed import is_packed, packed_paths
 from fnopt.params.paths import Arrays, PyTree, PyTreeDef
+from fnopt.params.placement import is_on_host
 
 _PHASES = ("grad", "rule", "param")
 # A smaller leaf is brought up to date at every step: putting that off would cost more than it saves.
@@ -61,6 +63,7 @@ class Leaf:
     """The labels of the stages that had counted steps before they got this leaf."""
     settled_first: set[str] | None = None
     """If the program's caller can settle tables before it runs, the paths of those that it must."""
+    is_on_host: bool = False
 
     def ask_to_settle(self) -> bool:
         """Have the caller settle the table first, which spares work on all of it any catching up, if it can."""
@@ -78,7 +81,7 @@ class Leaf:
         """Equal for the leaves of one plan whose rows are stepped alike."""
         path = self.path if any(entry.stage.sees_paths for entry in self.stages) else None
         stages = tuple((entry.label, entry.masked) for entry in self.stages)
-        return self.dtype, len(self.shape), stages, path, self.joined_late
+        return self.dtype, len(self.shape), stages, path, self.joined_late, self.is_on_host
 
     @functools.cached_property
     def trace_key(self) -> Hashable:
@@ -202,7 +205,9 @@ class Plan:
             return paths.unflatten(self.structure, dict.fromkeys(self.order) | arrays)
 
         members = self.members[label]
-        upcast = {path: params[path].astype(paths.wide_dtype(params[path].dtype)) for path in members}
+        upcast = {
+            path: host.as_on_device(params[path]).astype(paths.wide_dtype(params[path].dtype)) for path in members
+        }
         return Scope(upcast, as_tree, frozenset(path for path in members if self.leaves[path].rule.label == label))
 
 
@@ -228,7 +233,16 @@ def make_plan(node: nodes.Node, params: PyTree) -> Plan:
         for entry in entries:
             entry.stage.verify(path, trainable[path], path in packed)
         array, frozen_rows = trainable[path], builder.frozen_rows.get(path)
-        leaves[path] = Leaf(path, array.shape, array.dtype, entries, frozen_rows, quiet, lagging)
+        leaves[path] = Leaf(
+            path,
+            array.shape,
+            array.dtype,
+            entries,
+            frozen_rows,
+            quiet,
+            lagging,
+            is_on_host=is_on_host(everything[path]),
+        )
     plan = Plan(stages, leaves, frozenset(builder.frozen), tuple(everything), structure, outer)
     if plan.loss_scale_label and (left_out := sorted(leaves.keys() - set(plan.members[plan.loss_scale_label]))):
         raise ValueError(

@@ -11,9 +11,11 @@ from jax import lax
 from fnopt import jax_internals
 from fnopt.engine.fallback import fallback_p
 from fnopt.engine.placement.device import backend_of, rows_p
+from fnopt.engine.placement.host import traffic_p
 from fnopt.optim.step import STEP_SCOPE
 from fnopt.params import paths
 from fnopt.params.paths import PyTree
+from fnopt.params.placement import is_on_host
 from fnopt.sparse.causes import location
 
 _SMALLEST_TABLE = 2**16  # Entries.
@@ -21,6 +23,8 @@ _LOOKUPS = (lax.gather_p, lax.dynamic_slice_p, rows_p)
 _ROW_WRITES = (lax.scatter_p, lax.scatter_add_p, lax.dynamic_update_slice_p, rows_p)
 _FREE = (
     fallback_p.name,
+    traffic_p.name,
+    "fnopt_retype",
     "reshape",
     "squeeze",
     "optimization_barrier",
@@ -52,11 +56,17 @@ class Report:
         backends: For each parameter that an fnopt optimizer steps, its `name` and the `reason`.
         table_sized: The `path` and the `cause` of all that costs a whole table. Empty if the step is sparse.
         temporary_bytes: The memory that the compiled step needs on a device, beside its arguments and results.
+        memories: Where each of those parameters, and each offloaded one, lives: "device" or "host".
+        bytes_from_host: The most that a step reads from host memory, which it does if all its ids differ.
+        bytes_to_host: The most that it writes there.
     """
 
     backends: Mapping[str, Backend]
     table_sized: tuple[Cost, ...]
     temporary_bytes: int
+    memories: Mapping[str, str]
+    bytes_from_host: int
+    bytes_to_host: int
 
     def __repr__(self) -> str:
         groups: dict[Backend, list[str]] = {}
@@ -65,6 +75,11 @@ class Report:
         lines = [
             f"{name}{reason and f' ({reason})'}: {paths.listing(group)}" for (name, reason), group in groups.items()
         ]
+        if on_host := [path for path, memory in self.memories.items() if memory == "host"]:
+            lines.append(
+                f"In host memory: {paths.listing(on_host)}. A step reads at most {self.bytes_from_host / 1e6:,.2f} MB "
+                f"from there, and writes at most {self.bytes_to_host / 1e6:,.2f} MB."
+            )
         lines += [f"All of {path!r} {cause}." for path, cause in self.table_sized] or ["Nothing is table-sized."]
         return "\n".join([*lines, f"Temporaries take {self.temporary_bytes / 1e6:,.1f} MB."])
 
@@ -95,9 +110,17 @@ def report(step: Any, /, *args: PyTree, **kwargs: PyTree) -> Report:
     traced = program.traced(*args[:2], args[2:], kwargs, settles=False) if program else step.trace(*args, **kwargs)
     compiled = traced.lower().compile()
     devices = {device for sharding in jax.tree.leaves(compiled.output_shardings) for device in sharding.device_set}
-    equations = list(_walk(jax_internals.pruned(traced.jaxpr)))
+    equations = list(_walk(jaxpr := jax_internals.pruned(traced.jaxpr)))
     backends = _backends(equations, _platform(next(iter(devices))), len(devices))
-    return Report(backends, tuple(_costs(traced, equations, backends)), compiled.memory_analysis().temp_size_in_bytes)
+    on_host = [path for path, leaf in paths.arrays(args[0]).items() if is_on_host(leaf)] if args else []
+    return Report(
+        backends,
+        tuple(_costs(traced, equations, backends)),
+        compiled.memory_analysis().temp_size_in_bytes,
+        dict.fromkeys(backends, "device") | dict.fromkeys(on_host, "host"),
+        _traffic(jaxpr, "fetched"),
+        _traffic(jaxpr, "stored"),
+    )
 
 
 class _Equation(NamedTuple):
@@ -118,6 +141,16 @@ def _walk(
             yield from _walk(callee, inside, (eqn, *calls))
         if not callees:
             yield _Equation(eqn, inside, calls)
+
+
+def _traffic(program: Any, direction: str) -> int:
+    """The bytes that a jaxpr moves over the bus, in its costliest branches."""
+    total = 0
+    for eqn in jax_internals.opened(program)[0].eqns:
+        inner = [_traffic(callee, direction) for callee in jax_internals.jaxprs_in_params(eqn.params)]
+        total += eqn.params[direction] if eqn.primitive is traffic_p else 0
+        total += max(inner) * eqn.params.get("length", 1) if inner else 0
+    return total
 
 
 def _platform(device: Any) -> str:

@@ -12,6 +12,7 @@ from fnopt.optim.optax_stage import owner_of
 from fnopt.optim.stage import SCALARS
 from fnopt.optim.state import State
 from fnopt.params.paths import Arrays, PyTree
+from fnopt.params.placement import is_on_host
 
 T = TypeVar("T")
 
@@ -37,7 +38,9 @@ def placement(array: object) -> Sharding | None:
 
 def state_shardings(params: Arrays, state: State, given: Mapping[str, Sharding] | None = None) -> State | None:
     """Where each array of a state belongs: rows with their parameter's rows, and the rest on every device."""
-    placed = given or {path: sharding for path, array in params.items() if (sharding := placement(array))}
+    placed = given or {
+        path: sharding for path, array in params.items() if not is_on_host(array) and (sharding := placement(array))
+    }
     if not placed:
         return None
     mesh = next((sharding.mesh for sharding in placed.values() if isinstance(sharding, NamedSharding)), None)

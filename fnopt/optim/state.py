@@ -10,6 +10,7 @@ import numpy as np
 
 from fnopt import jax_internals
 from fnopt.optim import ledger as ledgers
+from fnopt.optim import offloaded
 from fnopt.optim.hyper import checksum
 from fnopt.optim.ledger import Ledger
 from fnopt.optim.log import COUNTERS, Log, is_history, joined_key, terms
@@ -76,11 +77,18 @@ def path_with_code(state: State, code: jax.Array) -> str | None:
 
 def fresh(plan: Plan, params: Arrays) -> State:
     """The state before the first step."""
-    stages, slots = {}, {}
+    stages, slots, on_host = {}, {}, {path: leaf for path, leaf in plan.leaves.items() if leaf.is_on_host}
+    for path, leaf in on_host.items():
+        offloaded.check(plan, leaf, params[path])
     for label, stage in plan.stages.items():
         scope = plan.scope(label, params)
         stages[label] = stage.init_shared(scope)
-        slots[label] = {path: stage.init(path, scope) for path in scope.params}
+        slots[label] = {
+            path: offloaded.slots(stage, on_host[path], scope, params[path])
+            if path in on_host
+            else stage.init(path, scope)
+            for path in scope.params
+        }
     pending = {path: ledgers.empty(leaf) for path, leaf in plan.leaves.items() if leaf.has_ledger}
     log = dict.fromkeys([*COUNTERS, *(f"{name}={value}" for name, value in _terms(plan).items())], 0)
     log |= {"made_by": made_by(plan.stages)} | ({"collected_every": 0} if plan.outer else {})

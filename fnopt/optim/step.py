@@ -6,6 +6,8 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 
+from fnopt.engine import pieces
+from fnopt.engine.indexing import take_entries
 from fnopt.optim import bad_ids, health
 from fnopt.optim import leaf as leaves
 from fnopt.optim.counts import incremented
@@ -14,9 +16,10 @@ from fnopt.optim.groups import Group, SharedTraces, WholeLeaf, grouped
 from fnopt.optim.log import joined_key
 from fnopt.optim.plan import Leaf, Plan
 from fnopt.optim.stage import SCALARS, Averaging, Context, ExtraArgs, Stage, StepInputs
-from fnopt.optim.state import State, fresh, idle_under, merge_leaves, split_leaf
+from fnopt.optim.state import Block, State, fresh, idle_under, merge_leaves, split_leaf
 from fnopt.params import norms
 from fnopt.params.paths import Arrays, PyTree, wide_dtype
+from fnopt.params.placement import is_on_host
 
 STEP_SCOPE = "fnopt_update"
 """The `jax.named_scope` around the writing of the parameters."""
@@ -121,7 +124,14 @@ def _settle_averages(plan: Plan, params: Arrays, state: State) -> State:
     """Give the averages of these leaves, which have no ledger, the samples that their idle rows missed."""
 
     def caught_up(stage: Stage, param: jax.Array, own: PyTree) -> PyTree:
-        return own | stage.catch_up(param.astype(wide_dtype(param.dtype)), own, own[SCALARS])
+        def piece(ids: jax.Array | None, slots: PyTree) -> PyTree:
+            rows = param if ids is None else pieces.rows_of(param, ids)
+            return stage.catch_up(rows.astype(wide_dtype(param.dtype)), slots, own[SCALARS])
+
+        slots = {name: slot for name, slot in own.items() if name != SCALARS}
+        return own | (
+            pieces.updated(piece, slots) if any(map(is_on_host, [param, *slots.values()])) else piece(None, slots)
+        )
 
     averages = {
         label: {
@@ -138,7 +148,8 @@ def settled(plan: Plan, params: Arrays, state: State) -> Arrays:
     traces = SharedTraces()
 
     def current(leaf: Leaf) -> jax.Array:
-        return traces.call(leaves.caught_up, leaf)(*split_leaf(leaf, params, state), state.step).param
+        (stored, own), caught_up = split_leaf(leaf, params, state), traces.call(leaves.caught_up, leaf)
+        return leaves.from_all_rows(leaf, lambda ids, rows: caught_up(rows, own, state.step, ids).param, stored)
 
     return {path: current(plan.leaves[path]) if path in state.ledgers else jnp.copy(x) for path, x in params.items()}
 
@@ -157,17 +168,23 @@ def restart(plan: Plan, params: Arrays, state: State) -> tuple[Arrays, State]:
 
 def averaged(plan: Plan, params: Arrays, state: State, labels: tuple[str, ...], debias: bool) -> Arrays:
     """Each leaf's average from one of the stages in `labels`, or its present value if it has none."""
-    result = {path: jnp.copy(array) for path, array in params.items()}
-    for path, leaf in plan.leaves.items():
+
+    def average(leaf: Leaf) -> jax.Array:
         stored, leaf_state = split_leaf(leaf, params, state)
-        current = leaves.catch_up(leaf, leaves.upcast(stored), leaves.alone(leaf_state))
         stages = {label: stage for label, stage, *_ in leaf.stages if label in labels and isinstance(stage, Averaging)}
         if len(stages) > 1:
-            raise ValueError(f"{path!r} has the averages {list(stages)}. Choose one with stage=.")
-        value = current.param
-        for label, stage in stages.items():
-            value = stage.read(value, current.slots[label], leaf_state.scalars[label], debias)
-        if leaf.frozen_rows is not None:
-            value = leaves.select(jnp.asarray(leaf.frozen_rows), current.param, value)
-        result[path] = jnp.copy(value.astype(leaf.dtype))
-    return result
+            raise ValueError(f"{leaf.path!r} has the averages {list(stages)}. Choose one with stage=.")
+
+        def piece(ids: jax.Array | None, rows: Block) -> jax.Array:
+            current = leaves.catch_up(leaf, leaves.upcast(rows), leaves.alone(leaf_state))
+            value = current.param
+            for label, stage in stages.items():
+                value = stage.read(value, current.slots[label], leaf_state.scalars[label], debias)
+            if leaf.frozen_rows is not None:
+                frozen = jnp.asarray(leaf.frozen_rows)
+                value = leaves.select(frozen if ids is None else take_entries(frozen, ids), current.param, value)
+            return value.astype(leaf.dtype)
+
+        return leaves.from_all_rows(leaf, piece, stored)
+
+    return {path: jnp.copy(average(plan.leaves[path]) if path in plan.leaves else x) for path, x in params.items()}

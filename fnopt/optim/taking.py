@@ -5,9 +5,12 @@ from collections.abc import Callable, Mapping
 
 import jax
 import jax.core
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fnopt.engine import pieces
+from fnopt.engine.indexing import along_rows, in_range, take_entries
 from fnopt.optim.log import Log, terms
 from fnopt.optim.plan import Leaf, Plan
 from fnopt.optim.sharding import created_on, placement, state_shardings
@@ -16,6 +19,7 @@ from fnopt.optim.state import State, fresh
 from fnopt.params import paths
 from fnopt.params.packed import packed_paths
 from fnopt.params.paths import AnyArray, Arrays, Pattern, PyTree
+from fnopt.params.placement import is_on_host
 from fnopt.sparse.rows import as_ids
 
 _WITH_A_NEW_MASK = (
@@ -165,7 +169,18 @@ def _row_axes(plan: Plan, arrays: Arrays, tables: Arrays, count: int) -> dict[st
 
 def _taken(ids: AnyArray, array: jax.Array, axes: np.ndarray) -> jax.Array:
     """The array at these ids along each of `axes`, sharded as it was."""
+    if axes.size and is_on_host(array):
+        return _host_rows(array, ids)
     return created_on(placement(array), _gather(tuple(axes.tolist())))(array, ids) if axes.size else array
+
+
+@jax.jit
+def _host_rows(array: jax.Array, ids: jax.Array) -> jax.Array:
+    def piece(places: jax.Array) -> jax.Array:
+        own = take_entries(ids, places)
+        return jnp.where(along_rows(in_range(own, len(array)), array.ndim), pieces.rows_of(array, own), jnp.nan)
+
+    return pieces.created(piece, len(ids), array.shape[1:])
 
 
 @functools.cache

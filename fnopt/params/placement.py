@@ -87,6 +87,13 @@ def place(array: Any, sharding: Any) -> Any:
     return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index].copy())
 
 
+def is_on_host(leaf: object) -> bool:
+    """Whether a leaf is an array in pinned host memory, or the shape of one."""
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return getattr(leaf.sharding, "memory_kind", None) == "pinned_host"
+    return isinstance(leaf, jax.Array) and jax.typeof(leaf).memory_space == jax.memory.Space.Host
+
+
 def multi_device_sharding(array: object) -> Sharding | None:
     """The sharding of a concrete array that lies on several devices, and None for anything else."""
     if isinstance(array, Tracer) or not isinstance(array, jax.Array):

@@ -12,6 +12,7 @@ from jax import lax
 from fnopt.jax_internals import eval_context
 from fnopt.params import paths
 from fnopt.params.paths import AnyArray
+from fnopt.params.placement import is_on_host
 
 _HOST_BLOCK = 1 << 18  # Elements of a NumPy array that are upcast at a time.
 _SAFE_EXPONENT = 40  # Numbers within 2**±40 can be squared and summed in float32.
@@ -45,7 +46,7 @@ def real_entries(leaf: Any) -> jax.Array:
 
 
 def _reduce(leaf: Any, scale: float) -> list[float]:
-    if isinstance(leaf, np.ndarray | np.generic):
+    if isinstance(leaf, np.ndarray | np.generic) or is_on_host(leaf):
         return [float(total) for total in _reduce_on_host(np.asarray(leaf), scale)]
     with eval_context():
         return [float(total) for total in jax.device_get(_reduce_on_device(leaf, scale))]

@@ -13,6 +13,7 @@ from fnopt.params import norms, paths, statistics
 from fnopt.params.displayable import Displayable
 from fnopt.params.packed import is_packed, open_packed
 from fnopt.params.paths import Pattern, PyTree
+from fnopt.params.placement import is_on_host
 
 
 def size(tree: PyTree, frozen: Pattern | None = None) -> int:
@@ -36,8 +37,13 @@ def global_norm(tree: PyTree) -> jax.Array:
     >>> float(global_norm([jnp.float16(300), jnp.float16(400)]))
     500.0
     """
-    leaves = paths.arrays(tree).values()
-    return _global_norm([leaf for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.inexact)])
+    leaves = {path: leaf for path, leaf in paths.arrays(tree).items() if jnp.issubdtype(leaf.dtype, jnp.inexact)}
+    if on_host := [path for path, leaf in leaves.items() if is_on_host(leaf)]:
+        raise ValueError(
+            f"{on_host[0]!r} lies in host memory, and its norm needs all of it. Leave it out, or read its norm from "
+            "fnopt.summary."
+        )
+    return _global_norm(list(leaves.values()))
 
 
 @jax.jit

@@ -35,6 +35,13 @@ def not_sparse_message(pattern: Pattern | None, path: str, access: AccessPattern
     )
 
 
+def on_host_message(path: str, cause: str, cure: str = "Use only lookups and work on single rows") -> str:
+    return (
+        f"{repr(path) if path else 'The table'} lies in host memory, where only its rows can be used, but all of it is "
+        f"needed: {cause}. {cure}, or do not offload it."
+    )
+
+
 def is_large_table(rows: int, shape: tuple[int, ...]) -> bool:
     """Whether stepping all of a parameter with this many rows deserves a warning."""
     return rows >= _LARGE_ROWS and math.prod(shape) >= _LARGE_SIZE

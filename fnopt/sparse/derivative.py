@@ -15,6 +15,7 @@ from fnopt.engine.program import LookupGradient, RowGradient
 from fnopt.params import paths
 from fnopt.params.packed import close_packed, open_packed, packed_paths
 from fnopt.params.paths import Pattern, PyTree
+from fnopt.params.placement import is_on_host
 from fnopt.params.static import hide, reveal
 from fnopt.sparse import causes
 from fnopt.sparse.derive import Derived, derive
@@ -62,11 +63,15 @@ class _Argument:
         self.trained = [
             path for path in sorted(self.leaves) if paths.is_trainable(self.leaves[path]) and path not in frozen
         ]
-        inputs = sorted(path for path, leaf in self._opened.items() if paths.is_trainable(leaf) and path not in frozen)
+        self.on_host = {path for path, leaf in self.leaves.items() if is_on_host(leaf)}
+        self._resting = self.on_host.intersection(frozen)  # Only a source can be read by rows.
+        inputs = [path for path, leaf in self._opened.items() if paths.is_trainable(leaf) and path not in frozen]
+        inputs = sorted(self._resting.union(inputs))
         self.sources = {path: lagging.get(path) or Stored(jnp.asarray(self._opened[path])) for path in inputs}
 
     def tree(self, arrays: Mapping[str, jax.Array]) -> PyTree:
-        return paths.unflatten(self._structure, self._opened | dict(arrays))
+        stopped = {path: jax.lax.stop_gradient(arrays[path]) for path in self._resting}
+        return paths.unflatten(self._structure, self._opened | dict(arrays) | stopped)
 
     def repacked(self, grads: dict[str, Derived]) -> dict[str, Derived]:
         if parts := {path: grad for path, grad in grads.items() if path not in self.leaves}:
@@ -161,7 +166,11 @@ class Derivative:
             keys = [(i, path) for i, argument in arguments.items() for path in argument.sources]
             sources = [arguments[i].sources[path] for i, path in keys]
             roles = [
-                Role(path in arguments[i].leaves and path not in must_be_dense, isinstance(source, Stored))
+                Role(
+                    path in arguments[i].leaves and path not in must_be_dense,
+                    isinstance(source, Stored),
+                    path if path in arguments[i].on_host else None,
+                )
                 for (i, path), source in zip(keys, sources)
             ]
             frozen = {path: arguments[0].leaves[path] for path in setting.frozen}
@@ -184,9 +193,11 @@ class Derivative:
                         access.is_unused
                         and role.may_be_rows
                         and sources[k].array.ndim
-                        and (may_rest or path in must_be_sparse)
+                        and (may_rest or path in must_be_sparse or role.on_host is not None)
                     ):
                         grads[k] = _no_rows(sources[k].array)
+                    elif self.microbatches > 1 and isinstance(grad := grads[k], RowGradient):
+                        grads[k] = dataclasses.replace(grad, fetched=())  # Those of all slices are not sorted.
                 return ((value, {(names[i], length): ids for (i, length), ids in watched.items()}), aux), grads
 
             ((value, watched), aux), grads = averaged_over(self.microbatches, once, args, arguments.keys(), self.carry)

@@ -1,5 +1,6 @@
 """Differentiating a loss: arrays for most parameters, and for each table the gradients of its lookups."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -10,12 +11,14 @@ import jax.numpy as jnp
 from fnopt import jax_internals
 from fnopt.engine.indexing import at
 from fnopt.engine.mesh import untyped
+from fnopt.engine.placement import host
 from fnopt.engine.program import LookupGradient, RowGradient
 from fnopt.params import paths
 from fnopt.params.paths import PyTree
+from fnopt.sparse import causes
 from fnopt.sparse.arithmetic import summed_over_devices
 from fnopt.sparse.factoring import factored, may_pay, with_factors
-from fnopt.sparse.reading import Reader, Source
+from fnopt.sparse.reading import Known, Reader, Source
 from fnopt.sparse.rewrite import AccessPattern, Role, lookups_first
 from fnopt.sparse.tape import Ids, Site, Tape
 
@@ -48,25 +51,23 @@ def derive(
 
     See `Setting` for `scale`, `jax_internals.trace` for `hoists`, and `lookups_first` for `constants`.
     """
-    if constants is None and not any(role.may_be_rows for role in roles):  # The loss need not be traced.
+    if constants is None and not any(role.may_be_rows or role.on_host is not None for role in roles):
         output, grads = _value_and_grad(function, [source.whole() for source in sources], scale)
         return Derivation(output, [_unscaled(grad, scale) for grad in grads], [AccessPattern()] * len(roles), {})
-    traced, types = jax_internals.trace(function, [source.array for source in sources], hoists)
-    program, accesses = lookups_first(traced, roles, constants)
-    tape = Tape(program, Reader(sources, [access.leading_axes for access in accesses]))
-    used = {i: sources[i].whole() for i, is_used in enumerate(jax_internals.used_arguments(program)) if is_used}
+    tape, used, accesses, types = taped(function, sources, roles, hoists, constants)
 
     def run(arguments: tuple[dict[int, jax.Array], list[Any]]) -> tuple[jax.Array, PyTree]:
-        results, ids = tape.run([arguments[0].get(i) for i in range(len(sources))], arguments[1])
+        known: Known = {}
+        results, ids = tape.run([arguments[0].get(i) for i in range(len(sources))], arguments[1], known)
         loss, aux = jax.tree.structure(types).unflatten(results)
-        return loss, (aux, ids)
+        return loss, (aux, ids, known)
 
     def differentiate() -> tuple[PyTree, list[Any]]:
         output, (whole, taps) = _value_and_grad(run, (used, tape.taps()), scale)
         return (output, whole), taps
 
     wanted = [i for i, site in enumerate(tape.sites) if site.tap and not site.pools and may_pay(site.tap, site.ids.ids)]
-    ((loss, (aux, ids)), whole), taps, factors = (
+    ((loss, (aux, ids, known)), whole), taps, factors = (
         with_factors(differentiate, wanted) if wanted else (*differentiate(), {})
     )
     by_table: dict[int, list[int]] = {}
@@ -89,9 +90,31 @@ def derive(
         terms = [term(number, row) for number in by_table[i] if tape.sites[number].tap]
         if touched := [ids[number].ids for number in by_table[i] if not tape.sites[number].tap]:
             terms.append(_touched_rows(whole[i].reshape(num_rows, *row), touched))
-        return RowGradient(tuple(_finished(own, array, scale) for own in terms), None, num_rows)
+        return RowGradient(tuple(_finished(own, array, scale) for own in terms), None, num_rows, None, known.get(i, ()))
 
     return Derivation((loss, aux), list(map(gradient, range(len(sources)))), accesses, watched)
+
+
+def taped(
+    function: Function,
+    sources: Sequence[Source],
+    roles: Sequence[Role],
+    hoists: bool,
+    constants: Sequence[object] | None,
+) -> tuple[Tape, dict[int, jax.Array], list[AccessPattern], PyTree]:
+    """The function with its lookups made explicit, the sources that it uses whole, how it reads each, and its types."""
+    for path in (role.on_host for role in roles if role.on_host is not None):
+        host.require_kernels(path)
+    traced, types = jax_internals.trace(function, host.as_on_device([source.array for source in sources]), hoists)
+    program, accesses = lookups_first(traced, roles, constants)
+    used = [i for i, is_used in enumerate(jax_internals.used_arguments(program)) if is_used]
+    for i in used:
+        if (path := roles[i].on_host) is not None:
+            access = dataclasses.replace(accesses[i], is_unused=False)
+            cause = causes.describe(access) if roles[i].may_be_rows else "dense= names it"
+            raise ValueError(causes.on_host_message(path, cause))
+    tape = Tape(program, Reader(sources, [access.leading_axes for access in accesses]))
+    return tape, {i: sources[i].whole() for i in used}, accesses, types
 
 
 def _value_and_grad(

@@ -14,7 +14,10 @@ from jax.typing import ArrayLike
 
 from fnopt.engine.indexing import along_rows, in_range, sum_by
 from fnopt.engine.mesh import mesh_of
+from fnopt.engine.placement import host
+from fnopt.engine.program import Lookup, RowProgram
 from fnopt.params.paths import wide_dtype
+from fnopt.params.placement import is_on_host
 from fnopt.sparse.rows import Ids, as_ids
 
 
@@ -31,7 +34,7 @@ def lookup(
     nothing, and `opt.check` names it.
 
     Args:
-        table: An array whose first axis is the row.
+        table: An array whose first axis is the row. It may lie in host memory.
         ids: Integers of any shape.
         padding_id: An id that stands for nothing.
         grad_scale: Multiplies the gradient and leaves the value alone. It broadcasts against `ids`.
@@ -62,7 +65,7 @@ def bag(
     A bag with an id past the end is NaN, as that row is for `lookup`.
 
     Args:
-        table: An array whose first axis is the row.
+        table: An array whose first axis is the row. It may lie in host memory.
         ids: Integers. Without `segments`, the last axis is the bag.
         weights: One factor for each id.
         segments: The bag of each id, in any order. One outside `[0, num_bags)` is left out.
@@ -149,7 +152,7 @@ def _per_id(numbers: ArrayLike, ids: jax.Array, caller: str, name: str) -> jax.A
 def _read(table: jax.Array, ids: jax.Array) -> jax.Array:
     """NaN is added, not selected, so that the gradient passes unchanged and a bag is still summed as it is read."""
     with jax.disable_jit(False):
-        rows = padded_rows(table, ids)
+        rows = (_host_rows if is_on_host(table) else padded_rows)(table, ids)
         if not jnp.issubdtype(rows.dtype, jnp.inexact):
             return rows
         return rows + nan_past(ids, len(table), rows.ndim, rows.dtype)
@@ -162,6 +165,12 @@ def padded_rows(table: jax.Array, ids: jax.Array) -> jax.Array:
     if mesh and mesh.explicit_axes:  # The rows are laid out as their ids are.
         sharding = NamedSharding(mesh, PartitionSpec(*jax.typeof(ids).sharding.spec))
     return table.at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False, out_sharding=sharding)
+
+
+@jax.jit
+def _host_rows(table: jax.Array, ids: jax.Array) -> jax.Array:
+    ((rows,),), _ = host.read(RowProgram(lambda own, rows: [rows]), [[table]], [[Lookup(ids.reshape(-1, 1))]], [()])
+    return rows.reshape(ids.shape + table.shape[1:])
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))

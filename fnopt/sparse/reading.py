@@ -11,8 +11,13 @@ import numpy as np
 
 from fnopt.engine.mesh import by_example, mesh_of, on_auto_axes, replicate, shard_axes, spec_of
 from fnopt.engine.operations import read_rows
-from fnopt.engine.program import Lookup, RowProgram, Table
+from fnopt.engine.placement import host
+from fnopt.engine.program import Fetched, Lookup, RowProgram, Table
 from fnopt.params.paths import PyTree
+from fnopt.params.placement import is_on_host
+
+Known = dict[int, tuple[Fetched, ...]]
+"""By its number, what has been fetched of each table in host memory."""
 
 
 class Source(Protocol):
@@ -74,20 +79,20 @@ class Reader:
     def __init__(self, sources: Sequence[Source], leading_axes: Sequence[int]) -> None:
         self._sources, self._leading_axes = sources, leading_axes
 
-    def __call__(self, requests: Sequence[Request]) -> list[jax.Array]:
-        """The rows for each request."""
+    def __call__(self, requests: Sequence[Request], known: Known) -> list[jax.Array]:
+        """The rows for each request. What is fetched for them is added to `known`."""
         groups: dict[Hashable, dict[int, list[int]]] = {}
         for index, (table, _, _, dtype) in enumerate(requests):
             source, row = self._sources[table], self._sources[table].array.shape[self._leading_axes[table] :]
-            key = source.kind, row, source.array.dtype, dtype, spec_of(source.array)
+            key = source.kind, row, source.array.dtype, dtype, spec_of(source.array), is_on_host(source.array)
             groups.setdefault(key, {}).setdefault(table, []).append(index)
         found: dict[int, jax.Array] = {}
         for group in groups.values():
-            rows = self._read_group({table: [requests[i] for i in own] for table, own in group.items()})
+            rows = self._read_group({table: [requests[i] for i in own] for table, own in group.items()}, known)
             found |= zip((i for own in group.values() for i in own), jax.tree.leaves(rows), strict=True)
         return [found[index] for index in range(len(requests))]
 
-    def _read_group(self, group: Mapping[int, Sequence[Request]]) -> list[list[jax.Array]]:
+    def _read_group(self, group: Mapping[int, Sequence[Request]], known: Known) -> list[list[jax.Array]]:
         sources, dtype = [self._sources[table] for table in group], next(iter(group.values()))[0].dtype
         operands, first = [source.operands for source in sources], sources[0].array
         axes, mesh = shard_axes(first), mesh_of((first, [[x.lookup for x in own] for own in group.values()]))
@@ -98,7 +103,10 @@ class Reader:
             merged = [[_merged(x, self._leading_axes[index]) for x in table] for index, table in zip(group, tables)]
             bags = [[_in_bags(x, request.pools) for x, request in zip(*pair)] for pair in zip(lookups, group.values())]
             cast = RowProgram(lambda *rows: [program.function(*rows)[0].astype(dtype)], program.own)
-            if mesh and is_by_columns:  # Keep the table's sharding from spreading into the model.
+            if is_on_host(first):
+                rows, fetched = host.read(cast, merged, bags, [known.get(table, ()) for table in group])
+                known.update({table: (*known.get(table, ()), new) for table, new in zip(group, fetched)})
+            elif mesh and is_by_columns:  # Keep the table's sharding from spreading into the model.
                 rows = read_rows(cast, merged, jax.tree.map(functools.partial(replicate, mesh=mesh), bags), axes)
                 rows = jax.tree.map(functools.partial(by_example, mesh=mesh), rows)
             else:

@@ -24,7 +24,7 @@ from fnopt.sparse.explicit import lookup_p, touch_p, watch_p
 from fnopt.sparse.id_views import view_of
 from fnopt.sparse.lookups import nan_past
 from fnopt.sparse.pooling import Bag, bags_in
-from fnopt.sparse.reading import Reader, Request
+from fnopt.sparse.reading import Known, Reader, Request
 
 Tap = Any
 """Zeros, or None for a touch or a watch."""
@@ -131,8 +131,11 @@ class Tape:
     def taps(self) -> list[Tap]:
         return [site.tap and _zeros(site.tap) for site in self.sites]
 
-    def run(self, inputs: Sequence[Any], taps: Sequence[Tap]) -> tuple[list[jax.Array], list[Ids]]:
+    def run(
+        self, inputs: Sequence[Any], taps: Sequence[Tap], known: Known | None = None
+    ) -> tuple[list[jax.Array], list[Ids]]:
         """The jaxpr's results, and the ids of each site. An input that the jaxpr does not use may be None."""
+        known = {} if known is None else known
         env: dict[Var, Any] = dict(zip([*self._jaxpr.constvars, *self._jaxpr.invars], [*self._constants, *inputs]))
         found: dict[int, Ids] = {}
 
@@ -148,7 +151,7 @@ class Tape:
             env.update(self._copied_ids(lookups, env))
             requests = [_request(step, values(step.operands)) for step in lookups]
             largest = _largest_ids(lookups, values)
-            for step, (_, ids), rows in zip(lookups, requests, self._read([request for request, _ in requests])):
+            for step, (_, ids), rows in zip(lookups, requests, self._read([request for request, _ in requests], known)):
                 rows = lax.convert_element_type(rows, array_type(step.results[0]).dtype)
                 if step.sites[0] in largest:
                     rows += nan_past(*largest[step.sites[0]], rows.ndim, rows.dtype)

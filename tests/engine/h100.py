@@ -11,13 +11,16 @@ import os
 import re
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax._src.compiler import get_compile_options
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from jaxlib.xla_client import DeviceList
 
 import fnopt
 from benchmarks.jax_peers import launches
@@ -80,6 +83,32 @@ def facts(
     }
 
 
+def offloaded(device, opt, run=lambda opt, step: step):
+    """A device that is only described has no host memory, so this lowers for arrays in the CPU's and compiles that."""
+    params = fnopt.offload(jax.ShapeDtypeStruct((ROWS, WIDTH), "float32"), "*")
+    params = jax.device_put(np.zeros(params.shape, params.dtype), params.sharding)
+    state, ids = opt.init(params), np.zeros(8192, np.int32)
+    with mock.patch("jax.default_backend", lambda: "gpu"):
+        jax.clear_caches()
+        traced = jax.jit(run(opt, fnopt.train_step(squares, opt)), donate_argnums=(0, 1)).trace(params, state, ids)
+        module = traced.lower(lowering_platforms=("cuda",)).compiler_ir()
+    jax.clear_caches()
+    options = get_compile_options(1, 1)
+    options.executable_build_options.use_shardy_partitioner = True
+    compiled = device.client.compile(module, DeviceList((device,)), options)
+    memory, text = compiled.get_compiled_memory_stats(), compiled.hlo_modules()[0].to_string()
+    return {
+        "card": (memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes)
+        / params.nbytes,
+        "host_copies": (
+            memory.host_temp_size_in_bytes + memory.host_output_size_in_bytes - memory.host_alias_size_in_bytes
+        )
+        / params.nbytes,
+        "users": sorted(set(re.findall(rf"= f32\[{ROWS},{WIDTH}\]\S* ([\w-]+)\(", text))),
+        "fetches": len(re.findall(r"custom-call.*fnopt_fetch", text)),
+    }
+
+
 def main():
     toolkit = importlib.util.find_spec("nvidia.cuda_nvcc").submodule_search_locations[0]
     os.environ["XLA_FLAGS"] = f"--xla_gpu_cuda_data_dir={toolkit} --xla_gpu_autotune_level=0"
@@ -90,7 +119,9 @@ def main():
     found = {
         "lazy": facts(one, adam),
         "exact": facts(one, exact),
-        "guarded": facts(one, fnopt.skip_nonfinite(fnopt.chain(fnopt.clip_by_global_norm(1.0), adam, fnopt.average()))),
+        "guarded": facts(
+            one, fnopt.skip_nonfinite(fnopt.chain(fnopt.clip_by_global_norm(1.0), adam, fnopt.average(lag=True)))
+        ),
         "16-bit": facts(one, adam, dtype="bfloat16"),
         "bags": facts(one, fnopt.rowwise_adagrad(0.1), lambda w, ids: fnopt.bag(w, ids.reshape(-1, 8)).var()),
         "scan": facts(one, adam, wrap=scanned),
@@ -100,6 +131,13 @@ def main():
         "a large batch": facts(one, adam, rows=32 * ROWS, ids=2**20),
         "four devices": facts(four, exact),
         "four devices, four times the rows": facts(four, exact, rows=4 * ROWS),
+    }
+    guarded = fnopt.skip_nonfinite(fnopt.chain(fnopt.clip_by_global_norm(1.0), exact))
+    found["offloaded"] = os.environ.get("FNOPT_BACKEND") == "cuda" or {
+        "step": offloaded(one[0], guarded),
+        "accumulate": offloaded(one[0], fnopt.accumulate(adam, 2, max_ids={"*": 8192})),
+        "settle": offloaded(one[0], exact, lambda opt, step: lambda w, state, ids: opt.settle(w, state)),
+        "init": offloaded(one[0], adam, lambda opt, step: lambda w, state, ids: (w, opt.init(w))),
     }
     print(json.dumps(found))
 

@@ -58,6 +58,13 @@ def test_every_family_gets_the_cuda_kernels_and_never_waits_for_the_host(family)
     assert found["ptx"] and not found["waits"] and not compiled_for_h100("native")[family]["ptx"]
 
 
+@pytest.mark.parametrize(("work", "new_arrays"), [("step", 0), ("accumulate", 0), ("settle", 0), ("init", 2)])
+def test_only_kernels_touch_a_table_in_host_memory(work, new_arrays):
+    found = compiled_for_h100("native")["offloaded"][work]
+    assert found["card"] < 0.2 and found["host_copies"] == new_arrays
+    assert set(found["users"]) <= {"custom-call", "get-tuple-element", "parameter"}
+
+
 def test_the_updates_of_26_tables_are_few_launches_in_one_cuda_graph():
     found = compiled_for_h100("cuda")
     assert 0 < found["26 tables"]["updates"] <= 12

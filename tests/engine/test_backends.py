@@ -87,7 +87,7 @@ def all_stages():
         "nearest": fnopt.sgd(0.1, name="nearest", rounding="nearest"),
     }
     clips = fnopt.clip_by_value(2.0), fnopt.clip_by_global_norm(50.0)
-    return fnopt.skip_nonfinite(fnopt.chain(*clips, fnopt.by_path(rules), fnopt.average(0.7)))
+    return fnopt.skip_nonfinite(fnopt.chain(*clips, fnopt.by_path(rules), fnopt.average(0.7, lag=True)))
 
 
 def assert_rounded_alike(found, expected, rounded_names):

@@ -27,7 +27,7 @@ OPTIMIZERS = {
     "lazy": lambda: fnopt.chain(
         fnopt.clip_by_global_norm(0.05),
         fnopt.by_path({"table": fnopt.rowwise_adagrad(0.1), "*": optax.adam(0.01)}),
-        fnopt.average(0.9),
+        fnopt.average(0.9, lag=True),
     ),
     "exact": lambda: fnopt.skip_nonfinite(
         fnopt.chain(

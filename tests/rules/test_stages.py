@@ -122,7 +122,9 @@ def test_averaged_is_the_present_value_where_there_is_no_average():
 
 @pytest.mark.parametrize("microbatches", [1, 2])
 def test_guard_clip_adamw_and_average_make_no_table_sized_temporary(microbatches):
-    opt = fnopt.skip_nonfinite(fnopt.chain(fnopt.clip_by_global_norm(5.0), fnopt.adamw(1e-3), fnopt.average(0.999)))
+    opt = fnopt.skip_nonfinite(
+        fnopt.chain(fnopt.clip_by_global_norm(5.0), fnopt.adamw(1e-3), fnopt.average(0.999, lag=True))
+    )
     table, ids = jax.ShapeDtypeStruct((1_000_000, 64), "float32"), jax.ShapeDtypeStruct((8192,), "int32")
     step = fnopt.train_step(lambda w, ids: jnp.mean((w[ids] - 1) ** 2), opt, microbatches=microbatches)
     compiled = step.lower(table, jax.eval_shape(opt.init, table), ids).compile()

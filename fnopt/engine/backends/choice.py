@@ -7,6 +7,8 @@ import os
 from collections.abc import Sequence
 from types import ModuleType
 
+import jax
+
 from fnopt.engine.program import UnsupportedError
 from fnopt.params.warning import warn
 
@@ -32,6 +34,18 @@ def kernels_for(platforms: Sequence[str], devices: int | None, is_exported: bool
     found = next((reason for reason, applies in obstacles.items() if applies), None) or _checked(platform)
     if isinstance(found, str):
         raise UnsupportedError(found)
+    return found
+
+
+def host_kernels() -> ModuleType:
+    """The backend that addresses the default device's host memory. Raises `UnsupportedError` if there is none."""
+    if setting() == "xla":
+        raise UnsupportedError("FNOPT_BACKEND=xla is set")
+    platform = {"cpu": "cpu", "gpu": "cuda"}.get(jax.default_backend())
+    if isinstance(found := _checked(platform) if platform else f"it runs on {jax.default_backend()}", str):
+        raise UnsupportedError(found)
+    if found.NAME == "cuda":
+        found.check_bus()
     return found
 
 

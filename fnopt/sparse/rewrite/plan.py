@@ -24,6 +24,8 @@ class Role(NamedTuple):
     """If not, its gradient stays an array."""
     may_stack: bool = True
     """Whether it may be taken as a stack of tables, whose leading axes are merged."""
+    on_host: str | None = None
+    """Its path, if it lies in host memory, where only its rows can be read."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +54,7 @@ class Passage(NamedTuple):
 
     steps: list[tuple[Value, Request]]
     can_stay: bool
-    """Whether `touched` can follow it. It cannot see into a branch."""
+    """Whether it may stay in place. `touched` cannot see into a branch, and no table in host memory is read whole."""
 
     @property
     def values(self) -> list[Value]:
@@ -119,6 +121,7 @@ class Plan:
         self.inlined: set[Node] = set()
         self.accesses = [self._access(value, role) for value, role in zip(self.graph.inputs, roles, strict=True)]
         self.passages: dict[Value, Passage] = {}
+        on_host = {value for value, role in zip(self.graph.inputs, roles) if role.on_host is not None}
         order: dict[Node | None, int] = {node: place for place, node in enumerate(self.graph.nodes)}
         for value, lookup in self.demand.lookups.items():
             steps, ends = self._trace_back(lookup)
@@ -126,7 +129,8 @@ class Plan:
                 assert value.node is not None
                 calls = [x.node for x, request in steps if (x, request) not in ends and x.node and x.node.bodies]
                 steps.sort(key=lambda step: order.get(step[0].node, -1), reverse=True)
-                self.lookups[value], self.passages[value] = lookup, Passage(steps, all(x.name != "cond" for x in calls))
+                can_stay = all(x.name != "cond" for x in calls) and on_host.isdisjoint(x for x, _ in ends)
+                self.lookups[value], self.passages[value] = lookup, Passage(steps, can_stay)
                 self.inlined.update(calls)
                 self.retraced.update(value.node.enclosing(), calls)
         self.watched: dict[Value, int] = {}

@@ -1,6 +1,7 @@
 """The check at first use: the kernels against the XLA backend, on two tables with bags, padding and a hot id."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,10 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fnopt import jax_internals
 from fnopt.engine.backends import xla
+from fnopt.engine.backends.cuda.bus import fetch, store
 from fnopt.engine.backends.cuda.read import read
 from fnopt.engine.backends.cuda.update import update
-from fnopt.engine.program import Lookup, LookupGradient, RowGradient, RowProgram
+from fnopt.engine.program import Lookup, LookupGradient, RowGradient, RowProgram, UnsupportedError
 
 _WIDTH, _BAGS, _LENGTH = 24, 700, 3
 
@@ -20,6 +23,26 @@ def self_check() -> None:
     """Raise unless the kernels agree with XLA. With no GPU here, the code is being compiled for another machine."""
     if devices := _gpus():
         compare_on(devices[0])
+
+
+@functools.cache
+def check_bus() -> None:
+    """Raise unless rows reach pinned host memory, and come back."""
+
+    def there_and_back(table: jax.Array, ids: jax.Array, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+        table = store(jax_internals.in_memory_space(table, False, "cuda"), ids, rows)
+        return jax_internals.in_memory_space(table, True, "cuda"), fetch(table, ids)
+
+    for device in _gpus()[:1]:
+        pinned = jax.sharding.make_single_device_sharding(device).with_memory_kind("pinned_host")
+        table, rows = np.zeros((_BAGS, _WIDTH), np.float32), np.ones((2, _WIDTH), np.float32)
+        with jax_internals.outside_traces():
+            results = jax.jit(there_and_back, donate_argnums=0)(
+                jax.device_put(table, pinned), np.array([5, -1], np.int32), rows
+            )
+        table[5], rows[1] = 1, 0
+        if not all(map(np.array_equal, results, (table, rows))):
+            raise UnsupportedError("its kernels gave a wrong answer for pinned memory")
 
 
 def _gpus() -> list[Any]:
