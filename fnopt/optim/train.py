@@ -1,6 +1,7 @@
 """`train_step`: loss, gradient and update in one program that works in place."""
 
 import dataclasses
+import functools
 import weakref
 from collections.abc import Callable, ItemsView, Iterator, KeysView
 from typing import Protocol, cast
@@ -11,11 +12,12 @@ from fnopt.optim.bad_ids import WATCHED
 from fnopt.optim.gradients import DenseGradient, trained_part
 from fnopt.optim.in_place import InPlace
 from fnopt.optim.objective import OBJECTIVE
-from fnopt.optim.optimizer import Optimizer
+from fnopt.optim.optimizer import Optimizer, PlannedParams
 from fnopt.optim.state import State
-from fnopt.params import interrupts
+from fnopt.params import interrupts, paths
 from fnopt.params.paths import Arrays, Pattern, PyTree
-from fnopt.sparse.derivative import Derivative, unpacked
+from fnopt.params.static import Args, Kwargs
+from fnopt.sparse.derivative import Derivative, Setting, unpacked
 from fnopt.sparse.microbatches import Carried
 
 
@@ -67,6 +69,7 @@ def train_step(
     sparse: Pattern | None = None,
     dense: Pattern | None = None,
     carry: bool = False,
+    return_grads: Pattern | int | tuple[Pattern | int, ...] | None = None,
 ) -> TrainStep:
     """A jitted `step(params, state, *args) -> (params, state, loss)` that costs only the rows it touches.
 
@@ -86,6 +89,9 @@ def train_step(
         dense: Paths whose gradients are to be arrays in any case, without a warning.
         carry: The loss's `aux` is the new value of its first argument after `params`, such as batch
             statistics and random streams. Microbatches then hand it from one slice to the next.
+        return_grads: Make the step's last result `(loss, grads)`, as from `value_and_grad`. A pattern gives the
+            gradients of those trained paths as a dict, and a number gives that of the loss's argument at this
+            position. A tuple with a number in it gives a tuple. They are not clipped, and a table's is `Rows`.
 
     >>> import fnopt, jax.numpy as jnp
     >>> opt, table = fnopt.sgd(0.5), jnp.ones(4)
@@ -103,7 +109,15 @@ def train_step(
         loss, aux = unpacked(loss_fn(*args, **kwargs), has_aux)
         return loss, Carried(aux)
 
-    derivative = Derivative(loss_fn, 0, has_aux, sparse, dense, microbatches)
+    is_several = isinstance(return_grads, tuple) and any(isinstance(x, int) for x in return_grads)
+    wanted = cast(tuple[Pattern | int, ...], return_grads if is_several else (return_grads,))
+    positions = tuple(sorted({0, *(x for x in wanted if isinstance(x, int))}))
+    if any(isinstance(x, bool) for x in wanted) or (carry and 1 in positions):
+        raise ValueError(
+            f"return_grads needs a pattern such as '*', or the position of an argument that is not the carry, but is "
+            f"{return_grads!r}."
+        )
+    derivative = Derivative(loss_fn, positions, has_aux, sparse, dense, microbatches)
     derivative = dataclasses.replace(derivative, loss=with_carry, carry=True) if carry else derivative
 
     def step(
@@ -114,14 +128,19 @@ def train_step(
         output, grads, _, watched = derivative.checked((params, *args), kwargs, setting)
         output = (output[0], output[1].value) if carry else output
 
-        def value_and_grad(arrays: Arrays) -> tuple[jax.Array, Arrays]:
-            again, moved = dataclasses.replace(derivative, sparse=None, dense=tuple(arrays)), planned.moved(arrays, {})
-            output, grads, *_ = again.gradients((moved, *args), kwargs, setting._replace(watches=False))
-            own = {path: trained_part(planned.plan.leaves[path], grads[0][path], None) for path in arrays}
-            return output[0] if has_aux else output, {path: cast(DenseGradient, x).values for path, x in own.items()}
+        extra: dict[str, PyTree] = {WATCHED: watched}
+        if opt._has_optax:
+            again = functools.partial(_value_and_grad, derivative, planned, setting, args, kwargs)
+            extra |= {"value": output[0] if has_aux else output, OBJECTIVE: again}
 
-        for_optax = {"value": output[0] if has_aux else output, OBJECTIVE: value_and_grad} if opt._has_optax else {}
-        extra = {WATCHED: watched, **for_optax}
+        def handed_back(choice: Pattern | int) -> PyTree:
+            if isinstance(choice, int):
+                return setting.for_users((params, *args)[choice], grads[choice])
+            chosen = {path: grads[0][path] for path in paths.match(choice, grads[0])}
+            return setting.for_users({path: planned.arrays[path] for path in chosen}, chosen)
+
+        if return_grads is not None:
+            output = output, tuple(map(handed_back, wanted)) if is_several else handed_back(wanted[0])
         params, state, writes = opt._step(planned, state, grads[0], extra)
         return params, state, output, writes
 
@@ -130,3 +149,15 @@ def train_step(
     call.__name__, call.__qualname__ = "step", f"train_step({getattr(loss_fn, '__name__', 'loss_fn')}, {opt!r})"
     program.attach(call)
     return cast(TrainStep, call)
+
+
+def _value_and_grad(
+    derivative: Derivative, planned: PlannedParams, setting: Setting, args: Args, kwargs: Kwargs, arrays: Arrays
+) -> tuple[jax.Array, Arrays]:
+    """The loss on the step's batch with some parameters replaced by `arrays`, and its dense gradient for those."""
+    derivative = dataclasses.replace(derivative, sparse=None, dense=tuple(arrays))
+    output, grads, *_ = derivative.gradients(
+        (planned.moved(arrays, {}), *args), kwargs, setting._replace(watches=False)
+    )
+    own = {path: cast(DenseGradient, trained_part(planned.plan.leaves[path], grads[0][path], None)) for path in arrays}
+    return output[0] if derivative.has_aux else output, {path: grad.values for path, grad in own.items()}

@@ -42,6 +42,12 @@ class Setting(NamedTuple):
     watches: bool = False
     """Whether to find the `Watched` ids, such as those of a table that is frozen or has a dense gradient."""
 
+    def for_users(self, argument: PyTree, grads: Mapping[str, Derived]) -> PyTree:
+        """An argument's gradients as a tree like it, with `Rows` for tables and None for a leaf that has none."""
+        leaves, structure = paths.flatten(argument)
+        given = {path: _for_users(grad, leaves[path], self.scale is None) for path, grad in grads.items()}
+        return paths.unflatten(structure, dict.fromkeys(leaves) | given)
+
 
 class Gradients(NamedTuple):
     """What the loss returned; and for each differentiated argument, by path, the gradients and how it was read."""
@@ -123,11 +129,7 @@ class Derivative:
         output, grads, *_ = self.checked(args, kwargs, setting)
 
         def tree(position: int) -> PyTree:
-            leaves, structure = paths.flatten(args[position])
-            given = {
-                path: _for_users(grad, leaves[path], setting.scale is None) for path, grad in grads[position].items()
-            }
-            return paths.unflatten(structure, dict.fromkeys(leaves) | given)
+            return setting.for_users(args[position], grads[position])
 
         return output, tuple(map(tree, self.positions)) if isinstance(self.argnums, Sequence) else tree(self.argnums)
 
