@@ -21,6 +21,7 @@ from fnopt.rules.average import average
 from fnopt.rules.clipping import clip_by_global_norm, clip_by_value
 from fnopt.rules.constraints import clip_params, max_norm, unit_norm, weight_decay
 from fnopt.rules.muon import muon
+from fnopt.rules.norms import norms
 from fnopt.rules.rmsprop import adadelta, rmsprop
 from fnopt.rules.rowwise_adam import rowwise_adam
 from fnopt.rules.rule import rule
@@ -81,6 +82,7 @@ __all__ = [
     "map_gradients",
     "max_norm",
     "muon",
+    "norms",
     "offload",
     "offloaded",
     "ops",

@@ -15,6 +15,7 @@ from fnopt.engine.placement import host
 from fnopt.engine.program import Results, RowGradient, RowProgram
 from fnopt.optim import leaf as leaves
 from fnopt.optim import ledger as ledgers
+from fnopt.optim import tracking
 from fnopt.optim.gradients import DenseGradient, LeafGradient, with_idle_rows
 from fnopt.optim.leaf import Contexts, GradientRows, Settings, Totals, computed_if, select
 from fnopt.optim.plan import Leaf, Plan
@@ -47,6 +48,8 @@ class Stepped(NamedTuple):
     parts: list[Part]
     rows: jax.Array
     square_sums: jax.Array | None
+    tracked: Totals
+    """See `tracking.square_sums`."""
 
 
 @dataclasses.dataclass
@@ -122,12 +125,18 @@ def _step_whole(
     count = jnp.int32(grad.named)
     scalars, count = select(should_step, (scalars, count), (state.scalars, jnp.int32(0)))
     squares = _unchecked_squares(leaf, rows)
-    return Stepped([(new, state._replace(scalars=scalars, ledger=ledger))], count, squares)
+    tracked = tracking.square_sums(leaf, leaves.alone(state), rows, new.param)
+    tracked = select(should_step, tracked, list(map(jnp.zeros_like, tracked)))
+    return Stepped([(new, state._replace(scalars=scalars, ledger=ledger))], count, squares, tracked)
+
+
+def _is_unchecked(leaf: Leaf) -> bool:
+    return leaf.needs_finite_check and not leaf.guards
 
 
 def _unchecked_squares(leaf: Leaf, rows: GradientRows) -> jax.Array | None:
     """A number that is finite if the gradient is, unless a guard or the slots would show that anyway."""
-    return rows.total(0 * rows.grad) if leaf.needs_finite_check and not leaf.guards else None
+    return rows.total(0 * rows.grad) if _is_unchecked(leaf) else None
 
 
 @dataclasses.dataclass
@@ -174,11 +183,11 @@ class TableGroup(Group):
 
         def function(settings: Settings, rows: GradientRows) -> PyTree:
             new = leaves.step_rows(leaf, contexts, step, settings, rows)
-            return new, jnp.int32(rows.touched), _unchecked_squares(leaf, rows)
+            tracked = tracking.square_sums(leaf, settings, rows, new.param)
+            return new, jnp.int32(rows.touched), _unchecked_squares(leaf, rows), tracked
 
-        tables, (counts, *squares) = self._run(
-            function, stored, should_step, is_linear=leaf.is_linear, paths=self.paths
-        )
+        tables, (counts, *totals) = self._run(function, stored, should_step, is_linear=leaf.is_linear, paths=self.paths)
+        squares = totals.pop(0) if _is_unchecked(leaf) else None
         if leaf.is_linear:  # Not every backend finds its equal ids, so each one counts.
             found = [in_range(x.ids, grad.num_rows).sum(dtype=jnp.int32) for grad in self.grads for x in grad.terms]
             counts = select(should_step, jnp.stack(found), jnp.zeros(len(found), jnp.int32))
@@ -189,7 +198,7 @@ class TableGroup(Group):
         elif leaf.has_ledger:
             states = _advanced(leaf, contexts, states, should_step)
         blocks = map(jax.tree.structure(stored[0]).unflatten, tables)
-        return Stepped(list(zip(blocks, states)), counts.sum(dtype=jnp.int32), squares[0] if squares else None)
+        return Stepped(list(zip(blocks, states)), counts.sum(dtype=jnp.int32), squares, totals)
 
 
 def _advanced(

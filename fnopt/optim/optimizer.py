@@ -189,6 +189,7 @@ class Optimizer(Displayable):
         | `clip_by_global_norm/norm`, `.../clips` | The last norm before clipping; the steps clipped |
         | `skip_nonfinite/skips` | Steps skipped |
         | `loss_scale/scale`, `.../skips` | The factor of the next loss; the overflows so far |
+        | `norms/<path>/grad_norm`, `.../update_norm` | With the stage `norms`, those of the last step |
         | `accumulate/calls` | Calls collected since the last step |
         | `nonfinite` | Steps with a non-finite gradient, where a clip, a guard or a rule without slots saw it |
         | `bad_ids` | Steps skipped for an id past the end of a table |

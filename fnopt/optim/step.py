@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from fnopt.engine import pieces
 from fnopt.engine.indexing import take_entries
-from fnopt.optim import bad_ids, health
+from fnopt.optim import bad_ids, health, tracking
 from fnopt.optim import leaf as leaves
 from fnopt.optim.counts import incremented
 from fnopt.optim.gradients import LeafGradient
@@ -82,7 +82,7 @@ def take(
         should_step = health.should_step([plan.leaves[path] for path in plan.members[label]], verdicts, allowed)
         shared[label] = leaves.select(should_step, prepared[label].shared, state.stages[label])
 
-    parts, rows_updated = {}, jnp.zeros((), jnp.int32)
+    parts, tracked, rows_updated = {}, {}, jnp.zeros((), jnp.int32)
     for group in groups:
         should_step = health.should_step([group.leaf], verdicts, allowed)
         if (flag := has_gradient.get(group.leaf.path)) is not None:
@@ -91,6 +91,8 @@ def take(
             stepped = group.step(contexts, state.step, should_step)
         parts, rows_updated = parts | dict(zip(group.paths, stepped.parts)), rows_updated + stepped.rows
         square_sums |= {} if stepped.square_sums is None else {group.paths: stepped.square_sums}
+        tracked[group.paths] = stepped.tracked
+    shared |= tracking.recorded(plan, shared, tracked)
 
     log = health.record(plan, square_sums, {label: prepared[label].finite for label in prepared}, state)
     log = leaves.select(allowed, log, state.log)

@@ -12,6 +12,11 @@ def _down(dtype: DTypeLike) -> float:
     return 2.0 ** -(jnp.finfo(dtype).maxexp * 5 // 8)
 
 
+def scales(dtype: DTypeLike) -> tuple[float, float]:
+    """The two scales that `without_overflow` asks for."""
+    return 1.0, _down(dtype)
+
+
 def without_overflow(
     square_sums: Callable[[float, float], Sequence[jax.Array]], dtype: DTypeLike
 ) -> tuple[jax.Array, jax.Array]:
@@ -19,8 +24,8 @@ def without_overflow(
 
     Both are always computed: for a branch, a GPU's host would have to wait.
     """
-    plain, scaled = square_sums(1.0, down := _down(dtype))
-    return jnp.where(jnp.isinf(plain), scaled, plain), jnp.where(jnp.isinf(plain), down, jnp.ones_like(plain))
+    plain, scaled = square_sums(*(both := scales(dtype)))
+    return jnp.where(jnp.isinf(plain), scaled, plain), jnp.where(jnp.isinf(plain), both[1], jnp.ones_like(plain))
 
 
 def safe_scale(norm: jax.Array) -> jax.Array:
