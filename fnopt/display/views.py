@@ -15,7 +15,7 @@ from fnopt.display.outline import Line, Outline, by_path
 from fnopt.jax_internals import eval_context
 from fnopt.optim import nodes, selection
 from fnopt.optim.optimizer import Optimizer
-from fnopt.optim.stage import Stage
+from fnopt.optim.stage import Stage, brief
 from fnopt.optim.state import State
 from fnopt.params import paths
 from fnopt.params.packed import Packed, is_store
@@ -125,10 +125,13 @@ def _node_line(node: nodes.Node) -> Line:
             return Line(facts.name(node.kind), {"role": role if known else "Optax", "settings": settings})
         case nodes.Chain(parts):
             return Line("chain", children=[_node_line(part) for part in parts])
-        case nodes.ByPath(routes):
+        case nodes.ByPath(routes, labels):
             routed = [(_node_line(inner), _patterns(pattern)) for pattern, inner in routes]
             children = [dataclasses.replace(line, cells={**line.cells, "paths": text}) for line, text in routed]
-            return Line("by_path", {"settings": "the first match wins"}, children)
+            return Line("by_path", {"settings": "by labels" if labels else "the first match wins"}, children)
+        case nodes.ScaleLr(inner, factors):
+            settings = ", ".join(f"{_patterns(pattern)}: {brief(factor)}" for pattern, factor in factors)
+            return Line("scale_lr", {"settings": settings}, [_node_line(inner)])
         case nodes.Freeze(inner, pattern, rows):
             some = f"{_frozen_rows(rows.value)} of " if rows else ""
             return Line("freeze", {"settings": f"frozen: {some}{_patterns(pattern)}"}, [_node_line(inner)])
@@ -143,7 +146,7 @@ def _frozen_rows(rows: np.ndarray | slice) -> str:
 
 
 def _patterns(selector: selection.Selector) -> str:
-    return selection.describe(selector) if callable(selector) else ", ".join(map(facts.name, selector))
+    return selection.describe(selector) if callable(selector) else ", ".join(facts.name(str(x)) for x in selector)
 
 
 @outline.register

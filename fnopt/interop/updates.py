@@ -5,14 +5,12 @@ stage is traced to find the term that it adds, and records that in a temporary s
 """
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from fnopt import jax_internals
+from fnopt.optim.followers import added_term
 from fnopt.optim.gradients import by_leaf
 from fnopt.optim.optimizer import Optimizer
 from fnopt.optim.plan import Leaf, LeafStage
@@ -64,7 +62,8 @@ def _recording(leaf: Leaf) -> Leaf:
     """The leaf with its stages wrapped in `_Recorder`. A 16-bit one is left, so its update includes the rounding."""
 
     def recording(entry: LeafStage) -> LeafStage:
-        writes = entry.stage.phase in ("rule", "param") and not entry.stage.average_slot
+        adds_update = entry is (leaf.followers or [leaf.rule])[-1]
+        writes = adds_update or (entry.stage.phase == "param" and not entry.stage.average_slot)
         return entry._replace(stage=_Recorder(entry.stage)) if writes else entry
 
     is_wide = leaf.dtype == paths.wide_dtype(leaf.dtype)
@@ -88,22 +87,8 @@ class _Recorder:
         self, param: jax.Array, grad: jax.Array, slots: Arrays, context: Any
     ) -> tuple[jax.Array, jax.Array, Arrays]:
         stage_slots = {name: slot for name, slot in slots.items() if name not in (_ADDED, _REPLACED)}
-        term = _added_term(lambda param: self._stage.apply(param, grad, stage_slots, context)[0], param)
+        term = added_term(lambda param: self._stage.apply(param, grad, stage_slots, context)[0], param)
         new, grad, stage_slots = self._stage.apply(param, grad, stage_slots, context)
+        term = grad if self._stage.phase == "grad" else term  # It is the last to act on the rule's update.
         record = {_REPLACED: new != param} if term is None else {_ADDED: slots[_ADDED] + term}
         return new, grad, slots | stage_slots | record
-
-
-def _added_term(function: Callable[[jax.Array], jax.Array], param: jax.Array) -> jax.Array | None:
-    """`x`, if the function's last operation is `param + x` or `param - -x`."""
-    jaxpr, constants = jax_internals.opened(jax.make_jaxpr(function)(param))
-    last = next((eqn for eqn in jaxpr.eqns if jaxpr.outvars[0] in eqn.outvars), None)
-    if last is None or last.primitive not in (lax.add_p, lax.sub_p):
-        return None
-    is_sum, (left, right) = last.primitive is lax.add_p, last.invars
-    if is_sum and left is not jaxpr.invars[0]:
-        left, right = right, left
-    if left is not jaxpr.invars[0]:
-        return None
-    [term] = jax_internals.eval_jaxpr(jaxpr.replace(outvars=[right]), constants, param)
-    return term if is_sum else -term

@@ -1,7 +1,7 @@
 """Building one optimizer from others."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,13 +12,14 @@ from fnopt.optim.hyper import stage_name
 from fnopt.optim.optax_stage import OptaxStage, transformation_of
 from fnopt.optim.optimizer import Optimizer
 from fnopt.optim.scaling import LossScale
-from fnopt.optim.selection import Predicate, selector
-from fnopt.params.paths import Pattern, globs
+from fnopt.optim.selection import Predicate, Selector, selector
+from fnopt.params.paths import Pattern, PyTree, globs
 from fnopt.params.static import Static
 
 if TYPE_CHECKING:
     import optax
 
+T = TypeVar("T")
 OptimizerLike: TypeAlias = "Optimizer | optax.GradientTransformation | optax.MultiSteps"
 
 
@@ -33,10 +34,11 @@ def node_of(value: object, owner: str) -> nodes.Node:
 
 
 def chain(*stages: OptimizerLike) -> Optimizer:
-    """Apply stages in order: gradient stages, exactly one rule for each leaf, then parameter stages.
+    """Apply stages in order: gradient stages, exactly one rule for each leaf, stages on its update, parameter stages.
 
-    Optax transformations are taken as they are. Adjacent ones merge, into a gradient stage if a rule
-    follows and otherwise into the rule.
+    Optax transformations are taken as they are, and adjacent ones merge. They are a leaf's rule if it has none of
+    fnopt's. After the rule, they and gradient stages act on its update, and under `exact` if the rule does. There a
+    transformation is sparse if it treats each row on its own, and under `exact` if it is a scalar factor.
 
     >>> import fnopt
     >>> chain(fnopt.clip_by_global_norm(5.0), fnopt.sgd(0.1))
@@ -56,19 +58,48 @@ def chain(*stages: OptimizerLike) -> Optimizer:
     return Optimizer(nodes.Chain(tuple(parts)))
 
 
-def by_path(routes: Mapping[Any, OptimizerLike]) -> Optimizer:
-    """Give each leaf the optimizer of the first pattern that matches its path.
+def by_path(routes: Mapping[Any, OptimizerLike], labels: PyTree = None) -> Optimizer:
+    """Give each leaf the optimizer of the first pattern that matches its path, or that of its label.
 
-    A leaf that no pattern matches raises at `init`, and so does a pattern that gets no leaf. A key is a
-    glob, a tuple of globs, or a predicate such as `lambda path, leaf: leaf.ndim < 2`, which sees a leaf's shape
-    and dtype. Two stages with one name are told apart by their patterns, as `adam[*bias]`, or by a predicate's
-    place, as `adam[#0]`.
+    A leaf that no pattern matches raises at `init`, and so does a pattern that gets no leaf. Two stages with one name
+    are told apart by their patterns or labels, as `adam[*bias]`, or by a predicate's place, as `adam[#0]`.
+
+    Args:
+        routes: A key is a glob, a tuple of globs, or a predicate such as `lambda path, leaf: leaf.ndim < 2`, which
+            sees a leaf's shape and dtype.
+        labels: As in `optax.partition`: a tree of labels, a prefix of one, or a function from the parameters to
+            either. The keys of `routes` are then labels, and need not all be used.
     """
     if not isinstance(routes, Mapping) or not routes:
         raise TypeError(f"by_path needs a dict from pattern to optimizer, but got {routes!r}.")
-    return Optimizer(
-        nodes.ByPath(tuple((selector(key), node_of(opt, f"by_path[{key!r}]")) for key, opt in routes.items()))
-    )
+    inner = {key: node_of(opt, f"by_path[{key!r}]") for key, opt in routes.items()}
+    return Optimizer(nodes.ByPath(*_routes(inner, labels)))
+
+
+def scale_lr(opt: OptimizerLike, factors: Mapping[Any, hyper.Scalar], labels: PyTree = None) -> Optimizer:
+    """Multiply the rate of some leaves, as layer-wise decay does. The state is that of `opt`.
+
+    Schedules, `set_lr` and AdamW's decay are multiplied too, and `info` gives the rate before the factor.
+
+    Args:
+        opt: The optimizer. Of an Optax rule, the updates are multiplied.
+        factors: By pattern, predicate or label, as for `by_path`. A leaf that no pattern matches keeps its rate.
+        labels: As for `by_path`.
+
+    >>> import fnopt, jax.numpy as jnp
+    >>> opt, w = scale_lr(fnopt.sgd(1.0), {"0": 0.25, "1": 0.5}), [jnp.zeros(())] * 3
+    >>> [x.item() for x in opt.update(w, [1.0, 1.0, 1.0], opt.init(w))[0]]
+    [-0.25, -0.5, -1.0]
+    """
+    if not isinstance(factors, Mapping):
+        raise TypeError(f"scale_lr needs a dict from pattern to factor, such as {{'*': 0.5}}, but got {factors!r}.")
+    checked = {key: hyper.number("scale_lr", f"the factor of {key!r}", x, low=0) for key, x in factors.items()}
+    return Optimizer(nodes.ScaleLr(node_of(opt, "scale_lr"), *_routes(checked, labels)))
+
+
+def _routes(given: Mapping[Any, T], labels: PyTree) -> tuple[tuple[tuple[Selector, T], ...], Static | None]:
+    routes = tuple((selector(key) if labels is None else (key,), value) for key, value in given.items())
+    return routes, None if labels is None else Static(labels)
 
 
 def freeze(opt: OptimizerLike, pattern: Pattern | Predicate, rows: ArrayLike | slice | None = None) -> Optimizer:

@@ -14,6 +14,7 @@ from fnopt.engine.indexing import along_rows
 from fnopt.jax_internals import Atom, Literal, Var
 from fnopt.optim import ledger as ledgers
 from fnopt.optim.counts import ticked
+from fnopt.optim.followers import proposed
 from fnopt.optim.ledger import Ledger, Missed
 from fnopt.optim.plan import Leaf, LeafStage
 from fnopt.optim.rounding import noise, round_stochastically
@@ -123,7 +124,10 @@ def prepare(leaf: Leaf, contexts: Contexts, scalars: dict[str, Slots]) -> tuple[
     """For each stage that has been prepared so far, its context for this leaf, and the leaf's new scalars."""
     leaf_contexts, new = {}, {}
     for label, stage, *_ in _prepared(leaf, contexts):
-        leaf_contexts[label], new[label] = stage.prepare_leaf(leaf.path, contexts[label], scalars[label])
+        context = contexts[label]
+        if label == leaf.rule.label:
+            context = functools.reduce(stage.at_rate, leaf.lr_factors, context)
+        leaf_contexts[label], new[label] = stage.prepare_leaf(leaf.path, context, scalars[label])
     return leaf_contexts, new
 
 
@@ -136,9 +140,15 @@ def _apply_stages(
 ) -> tuple[jax.Array, jax.Array, dict[str, Slots]]:
     """The parameter, gradient and slots after the prepared stages. Lazy ones skip the rows that are not `touched`."""
     param, slots, contexts = block.param, dict(block.slots), prepare(leaf, contexts, settings.scalars)[0]
-    for label, stage, exact, _ in _prepared(leaf, contexts):
+    for label, stage, exact in _prepared(leaf, contexts):
         old = param, grad, slots[label]
-        param, grad, slots[label] = select(None if exact else touched, stage.apply(*old, contexts[label]), old)
+        if leaf.followers and label == leaf.rule.label:
+            new, old = proposed(stage, *old, contexts[label]), (param, jnp.zeros_like(grad), slots[label])
+        else:
+            new = stage.apply(*old, contexts[label])
+        param, grad, slots[label] = select(None if exact else touched, new, old)
+        if leaf.followers and label == leaf.followers[-1].label:
+            param += grad.astype(param.dtype)
     return param, grad, slots
 
 
@@ -158,7 +168,8 @@ def step_rows(leaf: Leaf, contexts: Contexts, step: jax.Array, settings: Setting
 
 def reads_rows(leaf: Leaf, contexts: Contexts) -> bool:
     """Whether `transformed` needs the stored rows."""
-    return any(entry.stage.reads_rows for entry in _prepared(leaf, contexts))
+    has_update = bool(leaf.followers) and leaf.rule.label in contexts
+    return has_update or any(entry.stage.reads_rows for entry in _prepared(leaf, contexts))
 
 
 def transformed(leaf: Leaf, contexts: Contexts, settings: Settings, rows: GradientRows) -> jax.Array:

@@ -148,15 +148,15 @@ def advance(
             averages[label] += (average_slot.weight(context) * (moves - averages[label])).astype(moves.dtype)
         if (idle := idles.get(label)) is None:
             continue
-        change = residue
+        change, factor = residue, math.prod(contexts[x] for x in leaf.factors if label == leaf.rule.label)
         if idle.shrink:
-            change -= idle.shrink(context) * (moves + jnp.eye(1, moves.shape[1], dtype=moves.dtype))
+            change -= factor * idle.shrink(context) * (moves + jnp.eye(1, moves.shape[1], dtype=moves.dtype))
         if idle.anchor:
             anchor = jnp.where(age == 1, idle.anchor(context), anchor).astype(moves.dtype)
         faded = {name: fades[name] if callable(by) else _power(by, age - 1) for name, by in idle.fade.items()}
         fades |= {name: (fades[name] * by(context)).astype(age.dtype) for name, by in idle.fade.items() if callable(by)}
         if idle.push:
-            change += jnp.pad(idle.push(context, faded, anchor), ((0, 0), (1, 0)))
+            change += jnp.pad(factor * idle.push(context, faded, anchor), ((0, 0), (1, 0)))
         total = moves + change.astype(moves.dtype)
         moves, residue = total, (change - (total - moves)).astype(moves.dtype)
 

@@ -1,6 +1,7 @@
 """The tree that the combinators build. It only describes: `plan` works out what it means for each leaf."""
 
 import dataclasses
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 from typing import ClassVar
@@ -10,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from fnopt.optim.counts import incremented
+from fnopt.optim.hyper import Scalar
 from fnopt.optim.selection import Selector, describe
-from fnopt.optim.stage import Metrics, Scope, Shared, Stage
+from fnopt.optim.stage import Metrics, Scope, Shared, Stage, brief
 from fnopt.params.static import Static
 
 
@@ -23,6 +25,15 @@ class Chain:
 @dataclasses.dataclass(frozen=True)
 class ByPath:
     routes: tuple[tuple[Selector, "Node"], ...]
+    labels: Static | None = None
+    """A tree of labels or a function that makes one. Each selector then holds one label."""
+
+
+@dataclasses.dataclass(frozen=True)
+class ScaleLr:
+    inner: "Node"
+    factors: tuple[tuple[Selector, Scalar], ...]
+    labels: Static | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +77,7 @@ class Guarded:
     inner: "Node"
 
 
-Node = Stage | Chain | ByPath | Freeze | Exact | Guarded
+Node = Stage | Chain | ByPath | ScaleLr | Freeze | Exact | Guarded
 
 
 def _walk(node: Node, patterns: tuple[str, ...]) -> Iterator[tuple[Stage, tuple[str, ...]]]:
@@ -79,7 +90,7 @@ def _walk(node: Node, patterns: tuple[str, ...]) -> Iterator[tuple[Stage, tuple[
                 yield from _walk(part, patterns)
         case ByPath(routes):
             for place, (pattern, inner) in enumerate(routes):
-                yield from _walk(inner, (*patterns, *([f"#{place}"] if callable(pattern) else pattern)))
+                yield from _walk(inner, (*patterns, *([f"#{place}"] if callable(pattern) else map(str, pattern))))
         case Guarded(guard, inner):
             yield guard, patterns
             yield from _walk(inner, patterns)
@@ -93,7 +104,10 @@ def labelled(node: Node) -> dict[str, Stage]:
     counts = Counter(stage.name for stage, _ in found)
     stages: dict[str, Stage] = {}
     for stage, patterns in found:
-        label = f"{stage.name}[{','.join(patterns)}]" if patterns and counts[stage.name] > 1 else stage.name
+        where = f"[{','.join(patterns)}]" if patterns and counts[stage.name] > 1 else ""
+        label, numbers = stage.name + where, itertools.count(2)
+        while label in stages and stage.name == "optax":  # A bare transformation has no name=.
+            label = f"optax_{next(numbers)}{where}"
         if label in stages:
             raise ValueError(
                 f"Two stages are called {label!r}: {stages[label]!r} and {stage!r}. If both are rules, a leaf "
@@ -115,8 +129,14 @@ def render(node: Node) -> str:
             return repr(node)
         case Chain(parts):
             return _call("chain(", list(map(render, parts)), ")")
-        case ByPath(routes):
-            return _call("by_path({", [f"{describe(key)}: {render(inner)}" for key, inner in routes], "})")
+        case ByPath(routes, labels):
+            entries = [f"{describe(key)}: {render(inner)}" for key, inner in routes]
+            return _call("by_path({", entries, f"}}, labels={brief(labels.value)})" if labels else "})")
+        case ScaleLr(inner, factors, labels):
+            entries = _call("{", [f"{describe(key)}: {brief(factor)}" for key, factor in factors], "}")
+            return _call(
+                "scale_lr(", [render(inner), entries, *([f"labels={brief(labels.value)}"] if labels else [])], ")"
+            )
         case Freeze(inner, pattern, rows):
             mask = [f"rows={_rows(rows.value)}"] if rows else []
             return _call("freeze(", [render(inner), describe(pattern), *mask], ")")

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import jax
@@ -89,6 +89,11 @@ class OptaxStage(Stage):
     def as_rule(self) -> "OptaxStage":
         return self.run_as(OptaxRule, self.rowwise)
 
+    @functools.cached_property
+    def as_follower(self) -> dict[Hashable, "OptaxStage"]:
+        """What `followers.fitted` has chosen for each set of leaves."""
+        return {}
+
     def run_as(self, kind: type["OptaxStage"], rowwise: bool) -> "OptaxStage":
         """The same transformations in another role. What has been found out about them is shared."""
         stage = kind(name=self.name, parts=self.parts, rowwise=rowwise)
@@ -113,12 +118,12 @@ class OptaxStage(Stage):
     def fingerprint(self) -> object:
         return probe.digits(self._probe.gains)
 
-    def check_scale(self, label: str, scale: Scalar) -> None:
+    def check_scale(self, label: str, scale: Scalar, call: str = "set_lr") -> None:
         """Raise unless scaling its updates is the same as scaling its rate."""
         if not (is_known(scale) and scale == 1) and self._probe.keeps_params:
             raise ValueError(
-                f"set_lr can only scale the updates of {label!r}, which is from Optax. It keeps parameters in its "
-                "state, so that is not the same as scaling its rate. Give it a schedule, or name a rule with stage=."
+                f"{call} can only scale the updates of {label!r}, which is from Optax. It keeps parameters in its "
+                "state, so that is not the same as scaling its rate. Give it a schedule, or scale only the other rules."
             )
 
     def idle(self) -> Idle | str:
@@ -239,9 +244,12 @@ class OptaxStage(Stage):
 
 
 class OptaxRule(OptaxStage):
-    """A leaf's last transformation, whose output is added to the parameter."""
+    """The transformation whose output is added to the parameter."""
 
     phase: ClassVar = "rule"
+
+    def at_rate(self, context: Context, factor: Scalar) -> Context:
+        return context | {"lr_scale": factor * context["lr_scale"]}
 
     def apply(self, param: jax.Array, grad: jax.Array, slots: Slots, context: Context) -> Applied:
         param, update, slots = super().apply(param, grad, slots, context)

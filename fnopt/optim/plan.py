@@ -5,16 +5,17 @@ import fnmatch
 import functools
 import itertools
 import math
-from collections.abc import Collection, Hashable, Iterator
-from typing import NamedTuple
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from fnopt.engine.placement import host
-from fnopt.optim import nodes, selection
+from fnopt.optim import followers, nodes, selection
 from fnopt.optim.accumulator import Accumulator
+from fnopt.optim.hyper import Scalar, is_known
 from fnopt.optim.log import joined_key
 from fnopt.optim.optax_stage import OptaxStage
 from fnopt.optim.scaling import LossScale
@@ -23,8 +24,10 @@ from fnopt.params import paths
 from fnopt.params.packed import is_packed, packed_paths
 from fnopt.params.paths import Arrays, PyTree, PyTreeDef
 from fnopt.params.placement import is_on_host
+from fnopt.params.static import Static
 
-_PHASES = ("grad", "rule", "param")
+T = TypeVar("T")
+
 # A smaller leaf is brought up to date at every step: putting that off would cost more than it saves.
 _LARGE_SIZE, _LARGE_ROWS = 2**16, 256
 _OPTAX_IS_DENSE = (
@@ -41,8 +44,6 @@ class LeafStage(NamedTuple):
     stage: Stage
     exact: bool
     """Whether it acts on every row at every step. Otherwise it is lazy, and acts on the touched rows."""
-    masked: bool = False
-    """Whether the stage's mask leaves this leaf out, so that `stage` is its `masked()` variant."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -59,6 +60,8 @@ class Leaf:
     """The labels inside `exact(..., warn=False)`, which may step densely without a warning."""
     lagging: frozenset[str] = frozenset()
     """The labels inside `exact(..., lag=True)`."""
+    lr_factors: tuple[Scalar, ...] = ()
+    """What `scale_lr` multiplies its rate by."""
     joined_late: tuple[str, ...] = ()
     """The labels of the stages that had counted steps before they got this leaf."""
     settled_first: set[str] | None = None
@@ -77,11 +80,22 @@ class Leaf:
         return next(entry for entry in self.stages if entry.stage.phase == "rule")
 
     @functools.cached_property
+    def followers(self) -> list[LeafStage]:
+        """The stages that act on the rule's update."""
+        return _followers(self.stages)
+
+    @functools.cached_property
+    def factors(self) -> list[str]:
+        """The labels of the followers that only multiply it by their context."""
+        return [entry.label for entry in self.followers if entry.stage.is_factor]
+
+    @functools.cached_property
     def program_key(self) -> Hashable:
         """Equal for the leaves of one plan whose rows are stepped alike."""
         path = self.path if any(entry.stage.sees_paths for entry in self.stages) else None
-        stages = tuple((entry.label, entry.masked) for entry in self.stages)
-        return self.dtype, len(self.shape), stages, path, self.joined_late, self.is_on_host
+        stages = tuple((entry.label, entry.stage.overrides) for entry in self.stages)
+        factors = tuple(x if is_known(x) else id(x) for x in self.lr_factors)
+        return self.dtype, len(self.shape), stages, path, self.joined_late, self.is_on_host, factors
 
     @functools.cached_property
     def trace_key(self) -> Hashable:
@@ -104,7 +118,8 @@ class Leaf:
     @functools.cached_property
     def squares_gradient(self) -> bool:
         """Whether the gradient, unclipped, meets a rule in whose slots its square may overflow."""
-        return not any(entry.stage.phase == "grad" for entry in self.stages) and self.rule.stage.may_square
+        is_first = sum(entry.stage.phase == "grad" for entry in self.stages) == len(self.followers)
+        return is_first and self.rule.stage.may_square
 
     @functools.cached_property
     def is_linear(self) -> bool:
@@ -125,6 +140,11 @@ class Leaf:
     def idles(self) -> dict[str, Idle | str]:
         """By label, what each exact stage does to an untouched row, if anything. Text is why it has no closed form."""
         found = {entry.label: entry.stage.idle() for entry in self.stages if entry.exact}
+        rule = found.get(self.rule.label)
+        moves = isinstance(rule, Idle) and bool(rule.width or rule.shrink)
+        for label, stage, exact in self.followers:
+            if exact and rule and not stage.is_factor and (moves or isinstance(found[label], str)):
+                found[label] = "it changes the rule's update by more than a scalar factor"
         return {label: idle for label, idle in found.items() if isinstance(idle, str) or idle.changes_anything}
 
     @functools.cached_property
@@ -152,11 +172,10 @@ class Leaf:
         """The stage that makes a step cost the whole table, and its reason, if the user is to be told."""
         if self.couples_rows:
             label, stage, *_ = self.couples_rows
-            is_optax = isinstance(stage, OptaxStage)
+            is_optax = isinstance(stage, OptaxStage) and self.couples_rows not in self.followers
             return label, _OPTAX_IS_DENSE if is_optax else "it couples the rows, so every row is updated"
-        reasons = (
-            (label, idle) for label, idle in self.idles.items() if isinstance(idle, str) and label not in self.quiet
-        )
+        quiet = self.quiet.union(entry.label for entry in self.followers if self.rule.label in self.quiet)
+        reasons = ((label, idle) for label, idle in self.idles.items() if isinstance(idle, str) and label not in quiet)
         return next(((label, f"`exact` has no closed form for it, as {why}") for label, why in reasons), None)
 
 
@@ -198,17 +217,21 @@ class Plan:
 
         return dataclasses.replace(self, leaves={path: marked(leaf) for path, leaf in self.leaves.items()})
 
+    def stage_on(self, label: str, path: str) -> Stage:
+        """The variant of a stage that a leaf meets."""
+        return next((entry.stage for entry in self.leaves[path].stages if entry.label == label), self.stages[label])
+
     def scope(self, label: str, params: Arrays) -> Scope:
         """The leaves among `params` that the stage `label` applies to."""
-
-        def as_tree(arrays: Arrays) -> PyTree:
-            return paths.unflatten(self.structure, dict.fromkeys(self.order) | arrays)
-
-        members = self.members[label]
+        members, as_tree = self.members[label], functools.partial(_as_tree, self.structure, self.order)
         upcast = {
             path: host.as_on_device(params[path]).astype(paths.wide_dtype(params[path].dtype)) for path in members
         }
         return Scope(upcast, as_tree, frozenset(path for path in members if self.leaves[path].rule.label == label))
+
+
+def _as_tree(structure: PyTreeDef, order: Iterable[str], arrays: Arrays) -> PyTree:
+    return paths.unflatten(structure, dict.fromkeys(order) | arrays)
 
 
 def make_plan(node: nodes.Node, params: PyTree) -> Plan:
@@ -225,24 +248,27 @@ def make_plan(node: nodes.Node, params: PyTree) -> Plan:
             "`'*': fnopt.adam(1e-3)`, or freeze those paths."
         )
 
+    met = {path: builder.stages[path] for path in sorted(trainable.keys() - builder.frozen)}
+    after_rules = {entry.label for entries in met.values() for entry in _followers(entries)}
+    for label, stage in stages.items():
+        if label in after_rules and isinstance(stage, OptaxStage):
+            own = (path for path, entries in met.items() if any(entry.label == label for entry in entries))
+            types = {path: trainable[path].update(dtype=paths.wide_dtype(trainable[path].dtype)) for path in own}
+            as_tree = functools.partial(_as_tree, structure, everything)
+            stages[label] = followers.fitted(label, stage, Scope(cast(Arrays, types), as_tree, frozenset()))
+
     leaves, packed, quiet, lagging = {}, packed_paths(params), frozenset(builder.quiet), frozenset(builder.lagging)
-    for path in sorted(trainable.keys() - builder.frozen):
-        entries = _with_rule([entry for entry in builder.stages[path] if entry.label not in outer])
+    for path, entries in met.items():
+        entries = _with_roles([entry for entry in entries if entry.label not in outer], stages, after_rules)
         _check_order(path, entries)
-        _check_sign(path, entries)
+        _check_sign(path, [entry for entry in entries if entry.label not in after_rules])
         for entry in entries:
             entry.stage.verify(path, trainable[path], path in packed)
-        array, frozen_rows = trainable[path], builder.frozen_rows.get(path)
-        leaves[path] = Leaf(
-            path,
-            array.shape,
-            array.dtype,
-            entries,
-            frozen_rows,
-            quiet,
-            lagging,
-            is_on_host=is_on_host(everything[path]),
-        )
+        array, frozen_rows, factors = trainable[path], builder.frozen_rows.get(path), builder.lr_factors.get(path, ())
+        leaf = Leaf(path, array.shape, array.dtype, entries, frozen_rows, quiet, lagging, factors)
+        leaves[path] = dataclasses.replace(leaf, is_on_host=is_on_host(everything[path]))
+        if isinstance(leaf.rule.stage, OptaxStage):
+            leaf.rule.stage.check_scale(leaf.rule.label, math.prod(factors), "scale_lr")
     plan = Plan(stages, leaves, frozenset(builder.frozen), tuple(everything), structure, outer)
     if plan.loss_scale_label and (left_out := sorted(leaves.keys() - set(plan.members[plan.loss_scale_label]))):
         raise ValueError(
@@ -260,7 +286,7 @@ def _outer(node: nodes.Node, stages: dict[str, Stage]) -> tuple[str, ...]:
     if not any(isinstance(stage, Accumulator) for stage in stages.values()):
         return ()
     count = 0
-    while isinstance(node, nodes.Guarded | nodes.Freeze | nodes.Exact):
+    while isinstance(node, nodes.Guarded | nodes.Freeze | nodes.ScaleLr | nodes.Exact):
         if isinstance(node, nodes.Guarded):
             count += 1
             if isinstance(node.guard, Accumulator):
@@ -299,6 +325,7 @@ class _Builder:
         self.stages: dict[str, list[LeafStage]] = {path: [] for path in trainable}
         self.frozen: set[str] = set()
         self.frozen_rows: dict[str, np.ndarray] = {}
+        self.lr_factors: dict[str, tuple[Scalar, ...]] = {}
         self.unmatched: list[str] = []
         self.quiet: set[str] = set()
         self.lagging: set[str] = set()
@@ -312,26 +339,21 @@ class _Builder:
                     self.quiet.add(entry.label)
                 if exact and exact.lag:
                     self.lagging.add(entry.label)
-                trained = [path for path in scope if path in self.stages]
-                left_out = self.masked_out(entry, trained)
-                masked = entry._replace(stage=node.masked(), masked=True) if left_out else entry
+                variants = node.variants(entry.label, self.params, trained := self.trained(scope))
                 for path in trained:
-                    self.stages[path].append(masked if path in left_out else entry)
+                    self.stages[path].append(entry._replace(stage=variants.get(path, node)))
             case nodes.Chain(parts):
                 for part in parts:
                     self.assign(part, scope, exact)
-            case nodes.ByPath(routes):
-                left = set(scope)
-                for pattern, inner in routes:
-                    taken = [path for path in self.match(pattern, scope) if path in left]
-                    if not taken and pattern != ("*",):
-                        raise ValueError(
-                            f"The pattern {selection.describe(pattern)} of by_path gets no leaf, because the first "
-                            "match wins and earlier patterns took all of them. Put the narrower pattern first."
-                        )
-                    left.difference_update(taken)
+            case nodes.ByPath(routes, labels):
+                routed = self.route("by_path", routes, labels, scope)
+                for inner, taken in routed:
                     self.assign(inner, taken, exact)
-                self.unmatched += sorted(left)
+                self.unmatched += sorted(set(scope).difference(*(taken for _, taken in routed)))
+            case nodes.ScaleLr(inner, factors, labels):
+                for factor, taken in self.route("scale_lr", factors, labels, scope):
+                    self.lr_factors |= {path: (*self.lr_factors.get(path, ()), factor) for path in taken}
+                self.assign(inner, scope, exact)
             case nodes.Freeze(inner, pattern, rows):
                 for path in self.match(pattern, scope):
                     self.freeze(path, rows and rows.value)
@@ -344,11 +366,32 @@ class _Builder:
                 self.assign(guard, scope, exact)
                 self.assign(inner, scope, exact)
 
-    def masked_out(self, entry: LeafStage, scope: list[str]) -> set[str]:
-        if entry.stage.mask is None:
-            return set()
-        scope = [path for path in scope if path not in self.frozen]
-        return selection.masked_out(entry.stage.mask, self.params, scope, packed_paths(self.params), entry.label)
+    def trained(self, scope: list[str]) -> Arrays:
+        return {path: self.trainable[path] for path in scope if path in self.trainable and path not in self.frozen}
+
+    def route(
+        self, owner: str, routes: Sequence[tuple[selection.Selector, T]], labels: Static | None, scope: list[str]
+    ) -> list[tuple[T, list[str]]]:
+        """The value of each route, with the paths that it gets."""
+        if labels:
+            found = selection.for_each_leaf(labels.value, self.params, self.trained(scope), f"The labels of {owner}")
+            keys = [cast(tuple[object], key)[0] for key, _ in routes]
+            if unknown := [path for path, label in found.items() if label not in keys]:
+                raise ValueError(
+                    f"{unknown[0]!r} has the label {found[unknown[0]]!r}, but the keys of {owner} are {keys}. Add it."
+                )
+            return [(value, [path for path in found if found[path] == key]) for key, (_, value) in zip(keys, routes)]
+        left, routed = set(scope), []
+        for pattern, value in routes:
+            taken = [path for path in self.match(pattern, scope) if path in left]
+            if not taken and pattern != ("*",):
+                raise ValueError(
+                    f"The pattern {selection.describe(pattern)} of {owner} gets no leaf, because the first "
+                    "match wins and earlier patterns took all of them. Put the narrower pattern first."
+                )
+            left.difference_update(taken)
+            routed.append((value, taken))
+        return routed
 
     def match(self, pattern: selection.Selector, scope: list[str]) -> list[str]:
         if callable(pattern):
@@ -382,13 +425,25 @@ class _Builder:
             self.frozen_rows[path] = rows | self.frozen_rows.get(path, False)
 
 
-def _with_rule(entries: list[LeafStage]) -> tuple[LeafStage, ...]:
-    """Make a leaf's last Optax transformation its rule, unless a rule follows."""
+def _followers(entries: Sequence[LeafStage]) -> list[LeafStage]:
+    """The gradient stages that come after the rule."""
+    from_rule = itertools.dropwhile(lambda entry: entry.stage.phase != "rule", entries)
+    return [entry for entry in from_rule if entry.stage.phase == "grad"]
+
+
+def _with_roles(entries: list[LeafStage], stages: dict[str, Stage], after_rules: set[str]) -> tuple[LeafStage, ...]:
+    """Without a rule of fnopt's, a leaf's rule is its last Optax transformation that follows none on any other leaf."""
     from_optax = [i for i, entry in enumerate(entries) if isinstance(entry.stage, OptaxStage)]
-    if from_optax and not any(entry.stage.phase == "rule" for entry in entries[from_optax[-1] :]):
-        last = entries[from_optax[-1]]
-        assert isinstance(last.stage, OptaxStage)
-        entries = [entry._replace(stage=last.stage.as_rule) if entry is last else entry for entry in entries]
+    entries = [x._replace(stage=stages[x.label]) if i in from_optax else x for i, x in enumerate(entries)]
+    candidates = [i for i in from_optax if entries[i].label not in after_rules]
+    if candidates and not any(entry.stage.phase == "rule" for entry in entries):
+        last = entries[candidates[-1]]
+        entries[candidates[-1]] = last._replace(stage=cast(OptaxStage, last.stage).as_rule)
+    # Once a stage has given the idle rows an update, those after it must act on them too.
+    on_update, exact = {entry.label for entry in _followers(entries)}, False
+    for i, entry in enumerate(entries):
+        if entry.stage.phase == "rule" or entry.label in on_update:
+            entries[i] = entry._replace(exact=(exact := exact or entry.exact))
     return tuple(entries)
 
 
@@ -400,16 +455,16 @@ def _check_order(path: str, entries: tuple[LeafStage, ...]) -> None:
         raise ValueError(f"{path!r} has no rule: it meets only {met}. Add one, such as fnopt.adam, or freeze it.")
     if len(rules) > 1:
         raise ValueError(
-            f"{path!r} meets more than one rule: {paths.listing(rules)}. Give each rule its own leaves with "
-            "by_path. An Optax transformation counts as a rule unless a rule follows it."
+            f"{path!r} meets more than one rule: {paths.listing(rules)}. Give each rule its own leaves with by_path."
         )
     for before, after in itertools.pairwise(entries):
-        if _PHASES.index(before.stage.phase) > _PHASES.index(after.stage.phase):
+        if before.stage.phase == "param" != after.stage.phase:
             raise ValueError(
-                f"{path!r} meets {after.label!r} after {before.label!r}. The order is gradient stages (clipping), "
-                "then the rule, then parameter stages (decay, constraints, averages)."
+                f"{path!r} meets {after.label!r} after {before.label!r}. Put it before: the order is gradient stages "
+                "(clipping), the rule, stages on its update, and parameter stages (decay, constraints, averages)."
             )
-    for before, after in itertools.combinations(entries, 2):
+    on_update = {entry.label for entry in _followers(entries)}
+    for before, after in itertools.combinations([entry for entry in entries if entry.label not in on_update], 2):
         if _is_rowwise(before.stage) and _needs_all_rows(after.stage):
             raise ValueError(
                 f"{path!r} meets {after.label!r} after the row-wise {before.label!r}, whose output exists only a "
@@ -417,7 +472,7 @@ def _check_order(path: str, entries: tuple[LeafStage, ...]) -> None:
             )
 
 
-def _check_sign(path: str, entries: tuple[LeafStage, ...]) -> None:
+def _check_sign(path: str, entries: list[LeafStage]) -> None:
     """Optax does not say whether a transformation is a whole rule, so a missing or extra one shows only in the sign."""
     from_optax = [(entry.label, entry.stage) for entry in entries if isinstance(entry.stage, OptaxStage)]
     if len(from_optax) == 1 and (fault := from_optax[0][1].sign_error()):

@@ -1,6 +1,7 @@
-"""Choosing leaves by other means than a pattern: a predicate, or one of Optax's masks."""
+"""Choosing leaves by other means than a pattern: a predicate, or a tree such as Optax's masks and labels."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
 
 import jax
 import jax.core
@@ -8,7 +9,7 @@ import numpy as np
 
 from fnopt.optim.stage import Mask
 from fnopt.params import paths
-from fnopt.params.packed import Packed
+from fnopt.params.packed import Packed, packed_paths
 from fnopt.params.paths import Arrays, Pattern, PyTree
 
 Predicate = Callable[[str, jax.ShapeDtypeStruct], object]
@@ -59,27 +60,35 @@ def satisfying(
     return found
 
 
-def masked_out(mask: Mask, params: PyTree, scope: Iterable[str], packed: set[str], owner: str) -> set[str]:
-    """The paths in `scope` that are False in a mask: a tree of flags, a prefix of one, or a function that makes one."""
-    if callable(mask) and jax.tree_util.all_leaves([mask]):  # An Equinox model full of flags is callable too.
-        if buffers := sorted(packed.intersection(scope)):
+def for_each_leaf(
+    tree: PyTree, params: PyTree, scope: Collection[str], what: str, is_leaf: Callable[[Any], bool] = lambda x: False
+) -> dict[str, Any]:
+    """What a tree gives each path in `scope`. As in Optax it may be a prefix of `params`, or a function of them."""
+    if callable(tree) and jax.tree_util.all_leaves([tree]):  # An Equinox model full of flags is callable too.
+        if buffers := sorted(packed_paths(params).intersection(scope)):
             raise ValueError(
-                f"The mask of {owner} would see the packed buffer {buffers[0]!r} as one vector. Pack only arrays that "
-                "are treated alike, and give each buffer its rule with by_path."
+                f"{what} would see the packed buffer {buffers[0]!r} as one vector. Pack only arrays that "
+                "are treated alike, and give each buffer its rule with by_path and a pattern."
             )
-        mask = mask(params)
-    flags = paths.flatten(mask)[0]
+        tree = tree(params)
+    given = paths.flatten(tree, is_leaf)[0]
     known = {prefix for path in paths.flatten(params)[0] for prefix in _prefixes(path)}
-    advice = "Give it the structure of the parameters, as `jax.tree.map(lambda x: x.ndim > 1, params)` has."
-    if unknown := [path for path in flags if path not in known]:
-        raise ValueError(f"The mask of {owner} has {paths.listing(unknown)}, which is no parameter. {advice}")
+    advice = "Give it the structure of the parameters, as the result of `jax.tree.map(f, params)` has."
+    if unknown := [path for path, value in given.items() if path not in known and value is not None]:
+        raise ValueError(f"{what} has {paths.listing(unknown)}, which is no parameter. {advice}")
 
-    def is_kept(path: str) -> bool:
-        if (prefix := next((prefix for prefix in _prefixes(path) if prefix in flags), None)) is None:
-            raise ValueError(f"The mask of {owner} has no flag for {path!r}. {advice}")
-        return _flag(flags[prefix], f"The mask of {owner}", path)
+    def value_for(path: str) -> Any:
+        if (prefix := next((prefix for prefix in _prefixes(path) if prefix in given), None)) is None:
+            raise ValueError(f"{what} has no entry for {path!r}. {advice}")
+        return given[prefix]
 
-    return {path for path in scope if not is_kept(path)}
+    return {path: value_for(path) for path in scope}
+
+
+def masked_out(mask: Mask, params: PyTree, scope: Collection[str], owner: str) -> list[str]:
+    """The paths in `scope` that are False in a mask."""
+    what = f"The mask of {owner}"
+    return [path for path, flag in for_each_leaf(mask, params, scope, what).items() if not _flag(flag, what, path)]
 
 
 def _prefixes(path: str) -> list[str]:

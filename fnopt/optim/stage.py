@@ -135,6 +135,10 @@ class Stage:
     """Whether it may treat two leaves of one shape differently, so that they cannot share a trace."""
     average_slot: ClassVar[AverageSlot | None] = None
     """The slot that averages the parameter, in every row and at every step, whether or not the stage is `exact`."""
+    is_factor: ClassVar[bool] = False
+    """Whether `apply` only multiplies the gradient by the leaf's context, which is a number."""
+    overrides = ()
+    """For one of the `variants`: the hyperparameters in which it differs, as pairs."""
     rounding = "stochastic"
     """How a rule's results are written to 16-bit arrays."""
 
@@ -153,6 +157,10 @@ class Stage:
     def prepare_leaf(self, path: str, context: Context, scalars: Slots) -> tuple[Context, Slots]:
         """The context for one leaf, and that leaf's new `SCALARS`."""
         return context, scalars
+
+    def at_rate(self, context: Context, factor: Scalar) -> Context:
+        """For a rule: the context with its rate multiplied."""
+        raise NotImplementedError
 
     def catch_up(self, param: jax.Array, slots: Slots, scalars: Slots) -> Slots:
         """The slots of a block of rows, brought up to date with the steps that did not touch those rows."""
@@ -205,14 +213,9 @@ class Stage:
         """The hyperparameters without which its slots mean something else, as text."""
         return {}
 
-    @property
-    def mask(self) -> Mask | None:
-        """The leaves that are False in it meet `masked()` in place of this stage."""
-        return None
-
-    def masked(self) -> "Stage":
-        """The variant for the leaves that `mask` leaves out. It has the same state and the same `prepare`."""
-        return self
+    def variants(self, label: str, params: PyTree, leaves: Arrays) -> dict[str, "Stage"]:
+        """The stage that some of its `leaves` meet in its place, as under a mask. All share this one's `prepare`."""
+        return {}
 
     @property
     def is_linear(self) -> bool:
@@ -248,7 +251,7 @@ class Stage:
     def settings(self) -> list[str]:
         """The arguments as they would be written in the call."""
         arguments = {**self.arguments(), **({} if self.name == self.kind else {"name": self.name})}
-        return [f"{key}={_brief(value)}" for key, value in arguments.items()]
+        return [f"{key}={brief(value)}" for key, value in arguments.items()]
 
     def __repr__(self) -> str:
         return f"{self.kind}({', '.join(self.settings())})"
@@ -262,7 +265,8 @@ class Averaging(Stage):
         raise NotImplementedError
 
 
-def _brief(value: object) -> str:
+def brief(value: object) -> str:
+    """An argument as it is printed."""
     if callable(value) and not dataclasses.is_dataclass(value):
         return f"<{getattr(value, '__name__', type(value).__name__)}>"
     return "<traced>" if isinstance(value, jax.core.Tracer) else repr(value)

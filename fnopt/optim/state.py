@@ -84,9 +84,9 @@ def fresh(plan: Plan, params: Arrays) -> State:
         scope = plan.scope(label, params)
         stages[label] = stage.init_shared(scope)
         slots[label] = {
-            path: offloaded.slots(stage, on_host[path], scope, params[path])
+            path: offloaded.slots(plan.stage_on(label, path), on_host[path], scope, params[path])
             if path in on_host
-            else stage.init(path, scope)
+            else plan.stage_on(label, path).init(path, scope)
             for path in scope.params
         }
     pending = {path: ledgers.empty(leaf) for path, leaf in plan.leaves.items() if leaf.has_ledger}

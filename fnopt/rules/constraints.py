@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from fnopt.optim.hyper import Hyperparameters, Rate, Scalar, is_known, is_zero, positive, rate, scalar
 from fnopt.optim.optimizer import Optimizer
-from fnopt.optim.stage import Idle
+from fnopt.optim.stage import Idle, Mask
 from fnopt.params.norms import safe_scale
 from fnopt.rules.roots import inverse_sqrt
 from fnopt.rules.stages import builtin_stage
@@ -18,15 +18,18 @@ def _weight_decay(param: jax.Array, *, d: Scalar) -> jax.Array:
     return param - d * param
 
 
-def weight_decay(d: Rate, *, name: str | None = None) -> Optimizer:
+def weight_decay(d: Rate, mask: Mask | None = None, *, name: str | None = None) -> Optimizer:
     """Multiply the parameters by `1 - d` after the rule. Unlike AdamW's decay, it does not follow the rate.
+
+    Leaves for which `mask` is False are left out. It is a tree of flags, a prefix of one, or a function from the
+    parameters to either.
 
     >>> import fnopt
     >>> opt, w = fnopt.chain(fnopt.sgd(1.0), weight_decay(0.25)), jnp.array([5.0])
     >>> opt.update(w, jnp.ones(1), opt.init(w))[0].tolist()
     [3.0]
     """
-    return _weight_decay(d=rate("weight_decay", "d", d, below=1), name=name)
+    return _weight_decay.build(name, {"d": rate("weight_decay", "d", d, below=1)}, mask)
 
 
 def _not_linear(values: Hyperparameters) -> str:

@@ -4,18 +4,19 @@ import dataclasses
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, Literal
+from collections.abc import Callable, Collection, Hashable, Mapping
+from typing import Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from fnopt.optim import coupling, hyper, probe
+from fnopt.optim import coupling, hyper, probe, selection
 from fnopt.optim.hyper import Hyperparameters
 from fnopt.optim.stage import Applied, Idle, Scope, Slots, Span, Stage
-from fnopt.params.paths import is_trainable
+from fnopt.params.paths import Arrays, PyTree, is_trainable
+from fnopt.params.static import Static
 
 Updated = tuple[jax.Array, *tuple[jax.Array | None, ...]]
 """The new array and then its slots, with None for a slot that is left out."""
@@ -182,6 +183,10 @@ class FormulaStage(Stage):
 
     formula: Formula
     values: tuple[tuple[str, Any], ...]
+    decay_mask: Static | None = None
+    """The leaves that are False in it get 0 for the hyperparameter `decay_key`."""
+    decay_key: ClassVar[str]
+    overrides: tuple[tuple[str, Hashable], ...] = ()
 
     @property
     def hyperparameters(self) -> dict[str, Any]:
@@ -217,10 +222,28 @@ class FormulaStage(Stage):
         return param, grad, slots
 
     def prepare_leaf(self, path: str, context: Hyperparameters, scalars: Slots) -> tuple[Hyperparameters, Slots]:
+        context = {**context, **dict(self.overrides)}
         if "joined" not in scalars or not self.corrects_bias:
             return context, scalars
         count = jnp.maximum(context[_WHOLE_COUNT] - scalars["joined"], 1)
         return {**context, "count": count.astype(context["count"].dtype)}, scalars
+
+    def variants(self, label: str, params: PyTree, leaves: Arrays) -> dict[str, Stage]:
+        def variant(overrides: Hyperparameters) -> Stage:
+            if (key := tuple(overrides.items())) not in self._variants:
+                values = tuple({**self.hyperparameters, **overrides}.items())
+                self._variants[key] = dataclasses.replace(self, values=values, overrides=key)
+            return self._variants[key]
+
+        return {path: variant(overrides) for path, overrides in self._overrides_by_path(label, params, leaves).items()}
+
+    def _overrides_by_path(self, label: str, params: PyTree, leaves: Arrays) -> dict[str, dict[str, Hashable]]:
+        left_out = selection.masked_out(self.decay_mask.value, params, leaves, label) if self.decay_mask else []
+        return {path: {self.decay_key: 0.0} for path in left_out}
+
+    @functools.cached_property
+    def _variants(self) -> dict[Hashable, Stage]:
+        return {}
 
     def fingerprint(self) -> object:
         return self._fingerprint

@@ -169,10 +169,10 @@ class Rule(FormulaStage):
     slot_dtype: np.dtype | None
     dtypes: tuple[tuple[str, np.dtype], ...] = ()
     """The options of `_TYPED_SLOTS` that were given."""
-    decay_mask: Static | None = None
     one_count: bool = dataclasses.field(default=False, compare=False)
     """Whether a leaf that is added later is meant to join the count where it stands, as in DyNet."""
     phase: ClassVar = "rule"
+    decay_key: ClassVar = "weight_decay"
 
     def init_shared(self, scope: Scope) -> Shared:
         overrides = {"lr_fixed": jnp.full((), -1, jnp.float32), "lr_scale": jnp.ones((), jnp.float32)}
@@ -195,14 +195,8 @@ class Rule(FormulaStage):
             return self.formula.idle(self.hyperparameters | self.schedules)
         return "its idle steps depend on each other"
 
-    @property
-    def mask(self) -> Mask:
-        return self.decay_mask and self.decay_mask.value
-
-    def masked(self) -> "Rule":
-        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        fields["values"] = tuple((self.hyperparameters | {"weight_decay": 0.0}).items())
-        return _RuleWithoutDecay(**fields)
+    def at_rate(self, context: Hyperparameters, factor: hyper.Scalar) -> Hyperparameters:
+        return {**context, **{key: factor * context[key] for key in self.formula.rates if context.get(key) is not None}}
 
     @property
     def is_linear(self) -> bool:
@@ -233,7 +227,9 @@ class Rule(FormulaStage):
         shown = {key: value for key, value in self.values if not is_off(key, value)}
         shown |= {"rounding": self.rounding} if self.rounding != "stochastic" else {}
         shown |= {key: dtype.name for key, dtype in self.dtypes}
-        shown |= {"mask" if "mask" in keywords else "weight_decay_mask": self.mask} if self.decay_mask else {}
+        shown |= (
+            {"mask" if "mask" in keywords else "weight_decay_mask": self.decay_mask.value} if self.decay_mask else {}
+        )
         return shown | ({"slot_dtype": self.slot_dtype.name} if self.slot_dtype else {})
 
     def _rates(self, shared: Shared, step: jax.Array, dtype: DTypeLike) -> Metrics:
@@ -245,10 +241,3 @@ class Rule(FormulaStage):
             return scale * jnp.where(fixed < 0, rate, fixed)
 
         return {key: overridden(rate) for key, rate in self.values if key in self.formula.rates and rate is not None}
-
-
-class _RuleWithoutDecay(Rule):
-    """For the leaves that are False in the mask. The context comes from the unmasked rule, so this overrides it."""
-
-    def prepare_leaf(self, path: str, context: Hyperparameters, scalars: Slots) -> tuple[Hyperparameters, Slots]:
-        return super().prepare_leaf(path, {**context, "weight_decay": 0.0}, scalars)

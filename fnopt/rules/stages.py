@@ -12,14 +12,15 @@ from fnopt.optim import hyper
 from fnopt.optim.counts import incremented
 from fnopt.optim.hyper import Hyperparameters
 from fnopt.optim.optimizer import Optimizer
-from fnopt.optim.stage import Applied, Idle, Prepared, Scope, Shared, Slots, StepInputs
+from fnopt.optim.stage import Applied, Idle, Mask, Prepared, Scope, Shared, Slots, StepInputs
+from fnopt.params.static import Static
 from fnopt.rules.formula import ArrayFunction, Formula, FormulaStage, InitSlots, SpanOption
 
 
 def gradient_stage(
     function: ArrayFunction | None = None, /, *, init: InitSlots | None = None, span: SpanOption = "element"
 ) -> Any:
-    """Turn a function of one array into a stage that changes the gradient before the rule.
+    """Turn a function of one array into a stage that changes the gradient or, after the rule, its update.
 
     The function is `(param, grad, *slots, *, ...) -> (grad, *slots)`, on arrays of at least float32. For a table
     it sees the touched rows, with repeated ids summed. Its keyword-only arguments are the hyperparameters, each of
@@ -105,9 +106,17 @@ class StageFormula(Formula):
         if unexpected:
             keywords = ", ".join(f"{keyword}=..." for keyword in self.keywords if keyword != "count")
             raise TypeError(f"{self.name} takes its hyperparameters by keyword, as in {self.name}({keywords}).")
-        values = tuple(self.with_defaults(self.name, hyperparameters).items())
-        stage = _GradientStage if self.phase == "grad" else _ParameterStage
-        return Optimizer(stage(name=hyper.stage_name(self.name, name), kind=self.name, formula=self, values=values))
+        return self.build(name, hyperparameters)
+
+    def build(self, name: str | None, given: Hyperparameters, decay_mask: Mask | None = None) -> Optimizer:
+        stage = (_GradientStage if self.phase == "grad" else _ParameterStage)(
+            name=hyper.stage_name(self.name, name),
+            kind=self.name,
+            formula=self,
+            values=tuple(self.with_defaults(self.name, given).items()),
+            decay_mask=None if decay_mask is None else Static(decay_mask),
+        )
+        return Optimizer(stage)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -115,7 +124,7 @@ class _Stage(FormulaStage):
     formula: StageFormula
 
     def arguments(self) -> Hyperparameters:
-        return self.hyperparameters
+        return self.hyperparameters | ({"mask": self.decay_mask.value} if self.decay_mask else {})
 
     def verify(self, path: str, param: jax.ShapeDtypeStruct, packed: bool) -> None:
         super().verify(path, param, packed)
@@ -153,3 +162,4 @@ class _GradientStage(_Stage):
 
 class _ParameterStage(_Stage):
     phase: ClassVar = "param"
+    decay_key: ClassVar = "d"

@@ -162,7 +162,8 @@ def _trainer_settings(rule: Stage) -> Settings:
 
 
 def trainer_contents(opt: Optimizer, params: PyTree, state: State, weights: Contents) -> Contents:
-    if len({frozenset(by_path) for by_path in state.slots.values()}) > 1:
+    is_scaled = any(leaf.lr_factors or leaf.followers for leaf in opt._plan(params).plan.leaves.values())
+    if is_scaled or len({frozenset(by_path) for by_path in state.slots.values()}) > 1:
         raise FormatError("a DyNet trainer treats all parameters alike, and this optimizer does not")
     if unknown := [path for by_path in state.slots.values() for path in by_path if path not in weights.arrays]:
         raise FormatError(f"the state of the packed buffer {unknown[0]!r} has no place in DyNet")

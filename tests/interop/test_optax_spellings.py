@@ -106,7 +106,7 @@ def test_predicates_choose_leaves():
 @pytest.mark.parametrize(
     ("opt", "packed", "message"),
     [
-        (fnopt.adamw(0.1, mask={"a": True}), False, "no flag for 'w'"),
+        (fnopt.adamw(0.1, mask={"a": True}), False, "no entry for 'w'"),
         (fnopt.adamw(0.1, mask={"a": True, "w": True, "v": True}), False, "'v', which is no parameter"),
         (fnopt.adamw(0.1, mask="*w"), False, "True or False for 'a/b'"),
         (fnopt.adamw(0.1, mask=PARAMS), False, "True or False for 'a/b'"),

@@ -71,7 +71,7 @@ def test_a_state_from_elsewhere(make, error, message):
         (chain(sgd(0.1), adam(0.1)), "'bias' meets more than one rule"),
         (chain(adam(0.1), adam(0.2)), "two rules"),
         (chain(adam(0.1), optax.sgd(0.1)), "'bias' meets more than one rule"),
-        (chain(adam(0.1), fnopt.clip_by_value(1.0)), "'clip_by_value' after 'adam'"),
+        (chain(adam(0.1), fnopt.average(), optax.scale(0.5)), "'optax' after 'average'"),
         (chain(fnopt.weight_decay(0.1), adam(0.1)), "'adam' after 'weight_decay'"),
         (chain(adam(0.1), fnopt.average(0.9), fnopt.average(0.5)), "pass name="),
         (

@@ -144,7 +144,11 @@ def init_with(function):
         (lambda: init_with(lambda param, grad, limit: grad), TypeError, r"must return \(grad, limit\)"),
         (lambda: init_with(lambda param, grad: None), TypeError, "returned None"),
         (lambda: init_with(lambda param, grad: grad[0]), ValueError, "changed the shape of its grad"),
-        (lambda: fnopt.chain(fnopt.sgd(0.1), l2(strength=1)).init(TABLE), ValueError, "'l2' after 'sgd'"),
+        (
+            lambda: fnopt.chain(fnopt.sgd(0.1), fnopt.max_norm(1), l2(strength=1)).init(TABLE),
+            ValueError,
+            "after 'max_norm'",
+        ),
     ],
 )
 def test_a_malformed_stage_is_explained(make, error, message):
