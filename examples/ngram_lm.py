@@ -120,7 +120,7 @@ def main(argv=None):
     parser.add_argument("files", nargs="*", help="text in UTF-8")
     parser.add_argument("--rows", type=int, default=4_000_000, help="of the n-gram table")
     parser.add_argument("--words", type=int, default=2048, help="in the vocabulary")
-    parser.add_argument("--passes", type=float, default=2, help="over the text")
+    parser.add_argument("--passes", type=float, default=1, help="over the text")
     parser.add_argument("--seeds", type=int, default=3)
     options = parser.parse_args(argv)
     text = read_text(options.files, options.words)
