@@ -30,10 +30,6 @@ T = TypeVar("T")
 
 # A smaller leaf is brought up to date at every step: putting that off would cost more than it saves.
 _LARGE_SIZE, _LARGE_ROWS = 2**16, 256
-_OPTAX_IS_DENSE = (
-    "an Optax transformation is given the whole gradient. One that treats each row on its own, as optax.adamw does, "
-    "steps only the touched rows if it is wrapped in `fnopt.from_optax(tx, rowwise=True)`"
-)
 
 
 class LeafStage(NamedTuple):
@@ -172,8 +168,9 @@ class Leaf:
         """The stage that makes a step cost the whole table, and its reason, if the user is to be told."""
         if self.couples_rows:
             label, stage, *_ = self.couples_rows
-            is_optax = isinstance(stage, OptaxStage) and self.couples_rows not in self.followers
-            return label, _OPTAX_IS_DENSE if is_optax else "it couples the rows, so every row is updated"
+            if isinstance(stage, OptaxStage) and self.couples_rows not in self.followers:
+                return label, stage.why_dense()
+            return label, "it couples the rows, so every row is updated"
         quiet = self.quiet.union(entry.label for entry in self.followers if self.rule.label in self.quiet)
         reasons = ((label, idle) for label, idle in self.idles.items() if isinstance(idle, str) and label not in quiet)
         return next(((label, f"`exact` has no closed form for it, as {why}") for label, why in reasons), None)

@@ -508,6 +508,18 @@ test_optax_members = following(
         gives=True,
     ),
     case(
+        "use fnopt.clip_by_global_norm",
+        lambda: is_sparse(chain(optax.clip_by_global_norm(1), adam(1.0))),
+        lambda: is_sparse(chain(fnopt.clip_by_global_norm(1), adam(1.0))),
+        gives=True,
+    ),
+    case(
+        "and wrap any other Optax member in `fnopt.from_optax(tx, rowwise=True)`",
+        lambda: is_sparse(from_optax(optax.chain(optax.clip_by_global_norm(1), optax.adam(1.0)))),
+        lambda: is_sparse(chain(CLIP, from_optax(optax.adam(1.0), rowwise=True))),
+        gives=True,
+    ),
+    case(
         "Drop rowwise=True",
         lambda: moved(from_optax(optax.lars(1.0), rowwise=True), W),
         lambda: moved(from_optax(optax.lars(1.0)), W, dense="*"),
@@ -515,12 +527,12 @@ test_optax_members = following(
     ),
     *(
         case(
-            "se `fnopt.accumulate(opt, every, max_ids=...)`",
+            "Use `fnopt.accumulate(opt, every, max_ids=...)`",
             lambda rowwise=rowwise: is_sparse(from_optax(optax.MultiSteps(optax.sgd(1.0), 2), rowwise)),
             lambda: is_sparse(accumulate(from_optax(optax.sgd(1.0), rowwise=True), 2, max_ids={"E": 1})),
             gives=True,
         )
-        for rowwise in (True,)
+        for rowwise in (False, True)
     ),
     case(
         "Put 'clip_by_global_norm' first, or drop rowwise=True",
