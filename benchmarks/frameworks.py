@@ -1,7 +1,9 @@
 """Keras and NumPyro with fnopt's Adam and with their own, on tables of a million rows.
 
 Run with `python -m benchmarks.frameworks`. Each time is that of one step, through the call that a user makes, and
-leaves out compiling. Under `exact` the numbers are dense Adam's, and bringing every row up to date is included.
+leaves out compiling, except under NumPyro's progress bar, which compiles in every run. Under `exact` the numbers are
+dense Adam's, and bringing every row up to date is included. Dense Adam is slow here: `--steps 60 --rounds 1` is enough
+for a first look.
 """
 
 import argparse
@@ -106,7 +108,6 @@ def main():
     for framework in [options.only] if options.only else frameworks:
         make_calls, target = frameworks[framework]
         for title, calls in make_calls(options.rows, options.steps):
-            jax.block_until_ready([call() for call in calls.values()])
             times = median_seconds(calls, rounds=options.rounds, calls=1)
             print(f"{framework}: {title} (target {target}x)")
             for name, seconds in times.items():

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import jax
+import jax.numpy as jnp
 import keras
 
 from fnopt.optim.combinators import freeze
@@ -29,6 +30,10 @@ def variables_by_path(model: keras.Model) -> dict[str, Any]:
             path = f"{variable.path.rpartition('/')[0]}#{count}/{variable.name}"
         found[path] = variable
     return found
+
+
+def _is_key(array: jax.Array) -> bool:
+    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
 class _Rate(Variable):
@@ -88,7 +93,9 @@ class KerasOptimizer(keras.Optimizer):
 
     def build(self, variables: Sequence[Any]) -> None:
         opt, by_path = self.opt, variables_by_path(self._model())
-        leaves, self._tree.structure = paths.flatten(opt.init({path: x.value for path, x in by_path.items()}))
+        state = opt.init({path: variable.value for path, variable in by_path.items()})
+        state.log["made_by"] *= 0  # Weights that are saved before the first step may be loaded under any rate.
+        leaves, self._tree.structure = paths.flatten(state)
 
         # Keras stores variables by position, and the next model may have `dense_9` and `dense_10` in place of `dense`
         # and `dense_1`. So they follow the order of the weights, not of their names.
@@ -96,9 +103,9 @@ class KerasOptimizer(keras.Optimizer):
         pattern = re.compile("|".join(map(re.escape, sorted(places, key=len, reverse=True))))
         names = sorted(leaves, key=lambda name: (name != "step", pattern.sub(lambda found: places[found[0]], name)))
         positions = {name: position for position, name in enumerate(leaves)}
-        self._tree.order, self._tree.values = [positions[name] for name in names], ()
-        for name in names[1:]:  # `step` is kept in Keras's `iterations`.
-            leaf = leaves[name]
+        self._tree.order = [positions[name] for name in names]
+        self._tree.keys = {positions[name]: jax.random.key_impl(x) for name, x in leaves.items() if _is_key(x)}
+        for name, leaf in zip(names[1:], self.as_values(state)[1:]):  # `step` is kept in Keras's `iterations`.
             layout = leaf.sharding if isinstance(leaf.sharding, jax.NamedSharding) else None
             self._track_variable(Variable(leaf, trainable=False, layout=layout, name=name.replace("/", ".")))
         self._opt = opt
@@ -122,14 +129,17 @@ class KerasOptimizer(keras.Optimizer):
     def as_values(self, state: State) -> list[jax.Array]:
         """The state as the values of `variables`."""
         leaves = jax.tree.leaves(state)
+        for position in self._tree.keys:  # Keras has no dtype for a random key.
+            leaves[position] = jax.random.key_data(leaves[position])
         self._tree.state, self._tree.values = state, [leaves[position] for position in self._tree.order]
         return list(self._tree.values)
 
     def as_state(self, values: Sequence[jax.Array]) -> State:
         """The inverse of `as_values`. It gives back the very object if it can, which `opt` need not check again."""
-        if self._tree.values and all(map(operator.is_, values, self._tree.values)):
+        if all(map(operator.is_, values, self._tree.values)):
             return self._tree.state
         by_position = dict(zip(self._tree.order, values))
+        by_position |= {i: jax.random.wrap_key_data(by_position[i], impl=impl) for i, impl in self._tree.keys.items()}
         return self._tree.structure.unflatten(by_position[position] for position in range(len(values)))
 
     def _synced_model(self) -> keras.Model:

@@ -14,7 +14,7 @@ from fnopt.interop.lag import with_lag
 from fnopt.optim.combinators import OptimizerLike, loss_scale, node_of
 from fnopt.optim.optimizer import Optimizer
 from fnopt.optim.train import TrainStep, train_step
-from fnopt.params import paths
+from fnopt.params import interrupts, paths
 from fnopt.params.paths import Arrays, Pattern, PyTree
 from fnopt.params.warning import warn
 from fnopt.sparse.causes import is_large_table
@@ -75,7 +75,7 @@ def compile_keras(
     model.make_train_function = functools.partial(_make_train_function, model, make_step)
 
 
-def _make_train_function(model: keras.Model, make_step: Callable[..., TrainStep], force: bool = False) -> None:
+def _make_train_function(model: Any, make_step: Callable[..., TrainStep], force: bool = False) -> None:
     """Have Keras wrap the step as it does its own, but without `jit`, inside which `exact` could not lag unseen."""
     if not isinstance(model.optimizer, KerasOptimizer):  # It has been compiled again.
         return type(model).make_train_function(model, force)
@@ -86,6 +86,8 @@ def _make_train_function(model: keras.Model, make_step: Callable[..., TrainStep]
         type(model).make_train_function(model, force)
         model.run_eagerly = was_eager
         del model.train_step
+        function: Any = model.train_function
+        model.train_function = interrupts.postponed(function)  # Keras stores only the results of its last step.
 
 
 class _Step:

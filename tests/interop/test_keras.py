@@ -188,9 +188,9 @@ def test_layers_with_one_name_get_their_own_paths():
 
 def test_a_subclassed_model_is_built_by_fit_and_a_constraint_on_its_table_is_warned_of():
     class Model(keras.Model):
-        def __init__(self):
+        def __init__(self, constraint):
             super().__init__()
-            self.table = layers.Embedding(ROWS, WIDTH, "zeros", embeddings_constraint="non_neg")
+            self.table = layers.Embedding(ROWS, WIDTH, "zeros", embeddings_constraint=constraint)
 
         def call(self, batch):
             return self.table(batch["ids"])[:, 0]
@@ -198,10 +198,50 @@ def test_a_subclassed_model_is_built_by_fit_and_a_constraint_on_its_table_is_war
         def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
             return (y_pred * x["sign"]).sum()
 
-    compile_keras(model := Model(), fnopt.sgd(1.0))
+    batch = {"ids": np.int32([0, 1]), "sign": np.float32([1, -1])}
+    compile_keras(model := Model("non_neg"), fnopt.sgd(1.0))
     with pytest.warns(UserWarning, match="costs the whole table because of its Keras constraint"):
-        model.fit({"ids": np.int32([0, 1]), "sign": np.float32([1, -1])}, verbose=0)
+        model.fit(batch, verbose=0)
     assert model.get_weights()[0][:3, 0].tolist() == [0, 1, 0]
+    compile_keras(model := Model(None), fnopt.chain(fnopt.sgd(1.0), fnopt.max_norm(0.5)))
+    model.fit(batch, verbose=0)
+    assert_close(model.get_weights()[0][:3, 0], np.array([-0.5, 0.5, 0]))
+
+
+def test_an_optax_members_random_key_is_saved(tmp_path):
+    model, data = keras.Sequential([keras.Input((1,)), layers.Dense(1)]), np.ones((2, 1, 1), "f")
+    compile_keras(model, optax.noisy_sgd(0.1, key=jax.random.key(0)), loss="mse")
+    model.train_on_batch(*data)
+    model.save_weights(tmp_path / "model.weights.h5")
+    expected = [model.train_on_batch(*data) for _ in range(2)]
+    model.load_weights(tmp_path / "model.weights.h5")
+    assert [model.train_on_batch(*data) for _ in range(2)] == expected
+
+
+def test_weights_from_a_run_at_another_rate_go_on_at_the_new_one(tmp_path):
+    def compiled(rate):
+        model = keras.Sequential([keras.Input((), dtype="int32"), layers.Embedding(ROWS, WIDTH, "zeros")])
+        compile_keras(model, fnopt.exact(fnopt.sgd(rate, momentum=0.5)), loss=lambda _, y: y.sum())
+        return model
+
+    first, second = compiled(1.0), compiled(0.25)
+    assert float(second.optimizer.learning_rate) == 0.25
+    second.save_weights(tmp_path / "start.weights.h5")
+    first.load_weights(tmp_path / "start.weights.h5")
+    first.train_on_batch(np.int32([0]), Y[:1])
+    first.save_weights(tmp_path / "model.weights.h5")
+    second.load_weights(tmp_path / "model.weights.h5")
+    second.train_on_batch(np.int32([1]), Y[:1])
+    assert_close(second.get_weights()[0][:2, 0], np.array([-1.125, -0.25]))
+
+
+def test_a_loop_of_ones_own_is_sent_to_train_step():
+    model, opt = keras.Sequential([keras.Input((1,)), layers.Dense(1, None, False, "ones")]), fnopt.sgd(0.5)
+    compile_keras(model, opt)
+    with pytest.raises(TypeError, match=r"fnopt\.train_step on a loss that calls `model\.stateless_call`"):
+        model.optimizer.apply(model.get_weights(), model.trainable_variables)
+    step = fnopt.train_step(lambda weights: model.stateless_call(weights, [], np.ones((1, 1)))[0].sum(), opt)
+    assert step(model.get_weights(), opt.init(model.get_weights()))[0][0].item() == 0.5
 
 
 def test_mixed_float16_scales_the_loss():
