@@ -68,6 +68,7 @@ PAIRS = {
     "frozen": (optax.partition({"a": ADAM, "b": optax.set_to_zero()}, LABELS), fnopt.freeze(EXACT_ADAM, "bias")),
     "between two steps": (optax.MultiSteps(ADAM, 3), fnopt.accumulate(EXACT_ADAM, 3)),
     "ema of the gradient": (optax.chain(optax.ema(0.5), ADAM), fnopt.chain(optax.ema(0.5), EXACT_ADAM)),
+    "ema of the update": (optax.chain(ADAM, optax.ema(0.5)), fnopt.exact(fnopt.chain(EXACT_ADAM, optax.ema(0.5)))),
     "member": itself(optax.MultiSteps(optax.chain(SPLIT, optax.ema(0.5)), 3)),
 }
 
