@@ -5,7 +5,17 @@ from fnopt import interop, ops, plot
 from fnopt.interop import export as _export  # noqa: F401  # It lets jax.export serialize fnopt's pytrees.
 from fnopt.interop.to_optax import to_optax
 from fnopt.io import load, save
-from fnopt.optim.combinators import accumulate, by_path, chain, exact, freeze, from_optax, loss_scale, skip_nonfinite
+from fnopt.optim.combinators import (
+    accumulate,
+    by_path,
+    chain,
+    exact,
+    freeze,
+    from_optax,
+    loss_scale,
+    scale_lr,
+    skip_nonfinite,
+)
 from fnopt.optim.optimizer import Optimizer
 from fnopt.optim.report import report
 from fnopt.optim.state import State
@@ -100,6 +110,7 @@ __all__ = [
     "sampled_softmax",
     "save",
     "scale",
+    "scale_lr",
     "sgd",
     "shard",
     "size",

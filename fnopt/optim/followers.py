@@ -93,17 +93,25 @@ def fitted(label: str, stage: OptaxStage, scope: Scope) -> OptaxStage:
 
 
 def _check_sign(label: str, stage: OptaxStage, scope: Scope) -> None:
-    """A second rule shows in the sign. One that has a mask or labels can be tried only on the real tree."""
+    """A second rule shows in the sign. One with a mask or a line search can be tried only with a tree and a loss."""
     if stage._probe.gains is None:
-        found = stage._probe.gains_on(lambda array: scope.as_tree(dict.fromkeys(scope.params, array)))
+        found = stage._probe.gains_on(lambda array: scope.as_tree(dict.fromkeys(scope.params, array)), True)
     else:
         found = {min(scope.params): stage._probe.gains}
-    if reversed_paths := [path for path, gains in found.items() if np.median(gains) < 0]:
+    reversed_paths = [path for path, gains in found.items() if _is_negative(gains)]
+    if stage._probe.keeps_params:  # SAM is a whole optimizer, though most of its steps climb.
+        reversed_paths = list(scope.params)
+    if reversed_paths:
         raise ValueError(
             f"{reversed_paths[0]!r} meets more than one rule, or would move up its gradient: the Optax transformation "
-            f"{label!r} reverses the update of the rule before it, which already points downhill. Scale by a positive "
+            f"{label!r} is a whole optimizer or reverses the update of the rule before it. Scale by a positive "
             "number, or give each rule its own leaves with by_path."
         )
+
+
+def _is_negative(gains: np.ndarray) -> bool:
+    """A tiny gradient must not outvote the others. While a rate is still 0, only the sign of the zeros tells."""
+    return bool(gains.clip(-1, 1).mean() < 0 if gains.any() else np.signbit(gains).all())
 
 
 def _traced(stage: OptaxStage, scope: Scope, state: Arrays, extra: ExtraArgs) -> tuple[AnyJaxpr, PyTree]:

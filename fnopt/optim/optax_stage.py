@@ -118,12 +118,14 @@ class OptaxStage(Stage):
     def fingerprint(self) -> object:
         return probe.digits(self._probe.gains)
 
-    def check_scale(self, label: str, scale: Scalar, call: str = "set_lr") -> None:
+    def check_scale(
+        self, label: str, scale: Scalar, call: str = "set_lr", cure: str = "name a rule with stage="
+    ) -> None:
         """Raise unless scaling its updates is the same as scaling its rate."""
         if not (is_known(scale) and scale == 1) and self._probe.keeps_params:
             raise ValueError(
                 f"{call} can only scale the updates of {label!r}, which is from Optax. It keeps parameters in its "
-                "state, so that is not the same as scaling its rate. Give it a schedule, or scale only the other rules."
+                f"state, so that is not the same as scaling its rate. Give it a schedule, or {cure}."
             )
 
     def idle(self) -> Idle | str:

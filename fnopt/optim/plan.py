@@ -265,7 +265,7 @@ def make_plan(node: nodes.Node, params: PyTree) -> Plan:
         leaf = Leaf(path, array.shape, array.dtype, entries, frozen_rows, quiet, lagging, factors)
         leaves[path] = dataclasses.replace(leaf, is_on_host=is_on_host(everything[path]))
         if isinstance(leaf.rule.stage, OptaxStage):
-            leaf.rule.stage.check_scale(leaf.rule.label, math.prod(factors), "scale_lr")
+            leaf.rule.stage.check_scale(leaf.rule.label, math.prod(factors), "scale_lr", "leave its leaves out")
     plan = Plan(stages, leaves, frozenset(builder.frozen), tuple(everything), structure, outer)
     if plan.loss_scale_label and (left_out := sorted(leaves.keys() - set(plan.members[plan.loss_scale_label]))):
         raise ValueError(

@@ -136,29 +136,36 @@ class OptaxProbe:
     @functools.cached_property
     def gains(self) -> np.ndarray | None:
         """The nonzero outputs of some steps over their gradients: negative for a step downhill."""
-        return self.gains_on(lambda array: array).get("")
+        found = self.gains_on(lambda array: array).get("")
+        return found[found != 0] if found is not None and found.any() else None
 
-    def gains_on(self, tree_of: Callable[[jax.Array], PyTree]) -> dict[str, np.ndarray]:
-        """As `gains`, for each leaf that has any in a tree made from one array."""
+    def gains_on(self, tree_of: Callable[[jax.Array], PyTree], with_loss: bool = False) -> dict[str, np.ndarray]:
+        """As `gains`, zeros included, for each leaf of a tree made from one array. A line search needs `with_loss`."""
 
         def ratios(param: jax.Array, grad: jax.Array) -> PyTree:
-            updates, _ = self._history(tree_of(param), tree_of(grad), self._transformation.init(tree_of(param)))
+            params = tree_of(param)
+            updates, _ = self._history(params, tree_of(grad), self._transformation.init(params), with_loss)
             return {path: x / (_FACTORS[:, None, None] * grad[None]) for path, x in flatten(updates)[0].items()}
 
-        found = attempt(lambda: _evaluate(ratios, *_samples((2, 3)))) or {}
-        return {path: gains[gains != 0] for path, gains in found.items() if gains.any()}
+        return attempt(lambda: _evaluate(ratios, *_samples((2, 3)))) or {}
 
     def _updates(self, params: PyTree, grads: PyTree) -> PyTree:
         """The mean update of a short run."""
         updates, _ = self._history(params, grads, self._transformation.init(params))
         return jax.tree.map(lambda update: update.mean(0), updates)
 
-    def _history(self, params: PyTree, grads: PyTree, state: PyTree) -> tuple[PyTree, PyTree]:
+    def _history(self, params: PyTree, grads: PyTree, state: PyTree, with_loss: bool = False) -> tuple[PyTree, PyTree]:
         """Every update of a short run, and its last state."""
 
         def one(carry: PyTree, factor: jax.Array) -> tuple[PyTree, PyTree]:
             scaled = jax.tree.map(lambda grad: grad * factor, grads)
-            updates, state = self._transformation.update(scaled, carry[1], carry[0], value=factor)
+
+            def loss(tree: PyTree) -> jax.Array:
+                terms = jax.tree.map(lambda x, at, g: jnp.sum((x - at) * (g + (x - at) / 2)), tree, carry[0], scaled)
+                return sum(jax.tree.leaves(terms), factor)
+
+            extra = {"value_fn": loss, "grad": scaled} if with_loss else {}
+            updates, state = self._transformation.update(scaled, carry[1], carry[0], value=factor, **extra)
             new = jax.tree.map(jnp.add, carry[0], updates), state
             return jax.tree.map(lambda a, b: jnp.asarray(a, b.dtype), new, carry), updates
 

@@ -73,7 +73,7 @@ def for_each_leaf(
         tree = tree(params)
     given = paths.flatten(tree, is_leaf)[0]
     known = {prefix for path in paths.flatten(params)[0] for prefix in _prefixes(path)}
-    advice = "Give it the structure of the parameters, as the result of `jax.tree.map(f, params)` has."
+    advice = "Give it the structure of the parameters, as `jax.tree.map(lambda x: x.ndim > 1, params)` has."
     if unknown := [path for path, value in given.items() if path not in known and value is not None]:
         raise ValueError(f"{what} has {paths.listing(unknown)}, which is no parameter. {advice}")
 

@@ -213,7 +213,7 @@ test_plans = following(
         gives=ONLY_A,
     ),
     case(
-        "The order is gradient stages (clipping), then the rule",
+        "Put it before: the order is",
         lambda: moved(chain(fnopt.clip_params(0.5, 9), SGD), W),
         lambda: moved(chain(CLIP, SGD, fnopt.clip_params(0.5, 9)), W),
         gives=[0.5, 2],

@@ -8,7 +8,7 @@ import pytest
 from optax.contrib import MuonDimensionNumbers, reduce_on_plateau
 
 import fnopt
-from fnopt.optim.combinators import by_path, chain, exact, scale_lr
+from fnopt import by_path, chain, exact, scale_lr
 from tests.interop.test_optax import GRADS, START, in_optax
 from tests.optim.helpers import assert_close, batches, run, stacked_rows
 from tests.optim.test_exact import RATE, ROWS, loss, table, zipf
@@ -114,7 +114,17 @@ def test_they_need_nothing_as_large_as_the_table(opt):
     assert not found.table_sized and found.temporary_bytes < 16e6 and found.backends[""].name == "native"
 
 
-@pytest.mark.parametrize("tx", [optax.scale(-1.0), optax.adamw(0.1, mask={"w": True, "b": False})])
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax.scale(-1.0),
+        optax.adamw(0.1, mask={"w": True, "b": False}),
+        optax.adam(optax.linear_schedule(0, 1, 5, 100)),
+        optax.contrib.sam(optax.sgd(0.1), optax.sgd(0.1), 5),
+        optax.lbfgs(),
+    ],
+    ids=["sign", "masked", "starts late", "sam", "lbfgs"],
+)
 def test_a_second_rule_or_a_change_of_sign_is_refused(tx):
     with pytest.raises(ValueError, match="more than one rule, or would move up its gradient"):
         chain(fnopt.adam(0.1), tx).init(START)
@@ -165,3 +175,10 @@ def test_a_table_that_muon_gives_to_adam_stays_sparse_and_bad_axes_are_named():
     assert (new["w"] != params["w"]).any(1).tolist() == [False, True, False]
     with pytest.raises(ValueError, match=r"for 'b', which has shape \(2,\)"):
         fnopt.muon(0.1, muon_weight_dimension_numbers=MuonDimensionNumbers()).init(START)
+
+
+def test_a_line_search_may_follow_a_rule():
+    search = optax.scale_by_backtracking_linesearch(10, decrease_factor=0.5)
+    opt, w = chain(fnopt.sgd(4.0), search), jnp.ones(2)
+    w, _, _ = fnopt.train_step(lambda w: jnp.sum(w**2), opt)(w, opt.init(w))
+    assert w.tolist() == [0, 0]
