@@ -42,7 +42,7 @@ def keras_calls(rows, steps):
 
         return fit
 
-    yield "model.fit", {"own": call(None)} | {name: call(make()) for name, make in OURS.items()}
+    yield "model.fit", steps, {"own": call(None)} | {name: call(make()) for name, make in OURS.items()}
 
 
 def numpyro_calls(rows, steps):
@@ -65,9 +65,9 @@ def numpyro_calls(rows, steps):
             scale = numpyro.param("scale", lambda _: jnp.ones((rows, 16)), **positive)
             numpyro.sample("z", dist.Normal(loc, scale).to_event(1))
 
-    def update(optim):
+    def update(optim, steps, jitted):
         svi = SVI(model, guide, optim, Trace_ELBO())
-        state, step = svi.init(key, data), jax.jit(svi.update, donate_argnums=0)
+        state, step = svi.init(key, data), jax.jit(svi.update, donate_argnums=0) if jitted else svi.update
 
         def loop():
             nonlocal state
@@ -91,9 +91,10 @@ def numpyro_calls(rows, steps):
         ours = {name: fnopt.interop.NumPyroOptimizer(make()) for name, make in OURS.items()}
         return {name: call(optim, **options) for name, optim in ({"own": numpyro.optim.Adam(RATE)} | ours).items()}
 
-    yield "SVI.update, jitted and donating", each(update)
-    yield "SVI.run, progress_bar=False", each(run, progress_bar=False)
-    yield "SVI.run, progress bar, compiling included", each(run, progress_bar=True)
+    yield "SVI.update, jitted and donating", steps, each(update, steps=steps, jitted=True)
+    yield "SVI.update, bare", 5, each(update, steps=5, jitted=False)
+    yield "SVI.run, progress_bar=False", steps, each(run, progress_bar=False)
+    yield "SVI.run, progress bar, compiling included", steps, each(run, progress_bar=True)
 
 
 def main():
@@ -104,14 +105,14 @@ def main():
     parser.add_argument("--steps", type=int, default=200, help="in each call")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    print(f"Adam on {options.rows:,} rows, batch {BATCH}, {options.steps} steps a call; JAX {jax.__version__}")
+    print(f"Adam on {options.rows:,} rows, batch {BATCH}; JAX {jax.__version__}")
     for framework in [options.only] if options.only else frameworks:
         make_calls, target = frameworks[framework]
-        for title, calls in make_calls(options.rows, options.steps):
+        for title, steps, calls in make_calls(options.rows, options.steps):
             times = median_seconds(calls, rounds=options.rounds, calls=1)
-            print(f"{framework}: {title} (target {target}x)")
+            print(f"{framework}: {title} ({steps} steps a call, target {target}x)")
             for name, seconds in times.items():
-                print(f"  {name:6} {1e3 * seconds / options.steps:8.3f} ms  {times['own'] / seconds:6.1f}x")
+                print(f"  {name:6} {1e3 * seconds / steps:8.3f} ms  {times['own'] / seconds:6.1f}x")
 
 
 if __name__ == "__main__":
