@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
@@ -29,7 +30,7 @@ from fnopt.optim.reset import NewValues, ResetRows
 from fnopt.optim.sharding import state_shardings
 from fnopt.optim.stage import Averaging, ExtraArgs, Metrics, Shared, Stage
 from fnopt.optim.state import State, check_layout, fresh, is_stepped_by_another, require_state, stepped_by
-from fnopt.params import interrupts, numbers, paths
+from fnopt.params import interrupts, paths
 from fnopt.params.displayable import Displayable
 from fnopt.params.pages import prefer_huge_pages
 from fnopt.params.paths import Arrays, Pattern, PyTree
@@ -97,7 +98,7 @@ class Optimizer(Displayable):
     >>> opt = fnopt.sgd(0.5)
     >>> params = {"w": jnp.ones(2)}
     >>> params, state = opt.update(params, {"w": jnp.array([1.0, 2.0])}, opt.init(params))
-    >>> params["w"].tolist(), int(opt.info(state)["step"])
+    >>> params["w"].tolist(), opt.info(state)["step"]
     ([0.5, 0.0], 1)
     """
 
@@ -197,7 +198,7 @@ class Optimizer(Displayable):
         """
         self._check_stages(state, "info")
         found = self._jitted_info(state.step, state.log, {x: members.shared_of(state, x) for x in self._stages})
-        return numbers.as_plain(found | metrics) if wait else found | metrics
+        return _as_numbers(found | metrics) if wait else found | metrics
 
     def set_lr(
         self, state: State, lr: ArrayLike | None = None, scale: ArrayLike | None = None, stage: str | None = None
@@ -588,6 +589,14 @@ class Optimizer(Displayable):
 
     def __repr__(self) -> str:
         return nodes.render(self._node)
+
+
+def _as_numbers(metrics: Arrays) -> dict[str, Any]:
+    """Scalars as numbers and other arrays as lists, after one wait for the device. Under a trace, as they are."""
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(metrics)):
+        return metrics
+    values = jax.tree.map(lambda x: x.tolist() if paths.is_array(x) else x, jax.device_get(list(metrics.values())))
+    return dict(zip(metrics, values))
 
 
 def _on_huge_pages(result: tuple[PyTree, State]) -> tuple[PyTree, State]:

@@ -10,13 +10,13 @@ import jax
 import numpy as np
 
 from fnopt import jax_internals
-from fnopt.params import casting, numbers, objects
+from fnopt.params import casting, objects
 from fnopt.params.paths import PyTree, is_array, not_a_pytree
 
 Args = Sequence[PyTree]
 Kwargs = Mapping[str, PyTree]
 
-_NUMBERS = frozenset({int, float, numbers.Int, numbers.Float})
+_NUMBERS = frozenset({int, float})
 _array_types: set[type] = set()  # Checking a type once is quicker than checking every leaf.
 
 

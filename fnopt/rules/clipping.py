@@ -50,7 +50,7 @@ def clip_by_global_norm(max_norm: Scalar, *, name: str | None = None) -> Optimiz
     >>> import fnopt
     >>> opt, w = fnopt.chain(clip_by_global_norm(2.5), fnopt.sgd(1.0)), jnp.zeros(2)
     >>> w, state = opt.update(w, jnp.array([3.0, 4.0]), opt.init(w))
-    >>> w.tolist(), opt.info(state)["clip_by_global_norm/norm"].item()
+    >>> w.tolist(), opt.info(state)["clip_by_global_norm/norm"]
     ([-1.5, -2.0], 5.0)
     """
     kind = "clip_by_global_norm"

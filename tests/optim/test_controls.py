@@ -76,7 +76,7 @@ def test_set_lr_overrides_scales_and_undoes_without_recompiling():
     step, state, moves = jax.jit(opt.update), opt.init(ONES), []
     for setting in [{"lr": 0.5}, None, {"scale": 2.0}, {}, {"lr": 0.0, "stage": "other"}, {"lr": 3.0, "scale": 2.0}]:
         state = state if setting is None else opt.set_lr(state, **setting)
-        rates = [opt.info(state)[f"{name}/lr"].item() for name in ("sgd", "other")]
+        rates = [opt.info(state)[f"{name}/lr"] for name in ("sgd", "other")]
         w, state = step(ONES, ONES, state)
         moves.append([1 - w[key].tolist()[0] for key in "ab"])
         assert moves[-1] == rates

@@ -1,7 +1,6 @@
 """What a run can be asked: `info` as plain numbers, also of a stacked state."""
 
 import json
-import pickle
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +21,7 @@ def test_info_goes_into_json_and_pandas():
     assert json.loads(json.dumps(rows[0])) == first
     frame = pd.DataFrame(rows)
     assert (frame["bad_ids"].tolist(), frame["step"].dtype, frame["loss"].dtype) == ([0, 1], int, float)
-    assert type(rows[0]["step"].item()) is type(pickle.loads(pickle.dumps(rows))[0]["step"]) is int
+    assert {type(value) for value in rows[0].values()} == {int, float}
     for arrays in opt.info(state, wait=False), jax.jit(opt.info)(state):
         assert all(isinstance(value, jax.Array) for value in arrays.values())
 
