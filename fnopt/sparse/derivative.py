@@ -225,7 +225,7 @@ class Derivative:
             if not any(map(paths.is_trainable, paths.arrays(args[position]).values())):
                 raise ValueError(
                     f"Argument {position + 1} holds no floating-point array, so there is nothing to differentiate. "
-                    "Python numbers are static: make them arrays with jnp.asarray."
+                    "Python numbers are static: use jnp.asarray(value, float)."
                 )
         must_be_sparse, must_be_dense = paths.match(self.sparse, leaves), set(paths.match(self.dense, leaves))
         if both := [path for path in must_be_sparse if path in must_be_dense]:

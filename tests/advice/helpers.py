@@ -1,8 +1,10 @@
 """A table of messages: for each, a call that provokes it, and calls that do as it says."""
 
 import contextlib
+import os
 import re
 from collections.abc import Mapping
+from unittest import mock
 
 import jax
 import numpy as np
@@ -24,7 +26,8 @@ def following(*cases):
         with contextlib.chdir(tmp_path):
             with pytest.raises(Exception, match=re.escape(phrase)):  # Warnings are errors.
                 fails()
-            assert [plain(call()) for call in cured] == [plain(gives, near=True)] * max(len(cured), 1)
+            found = [plain(call()) for call in cured]
+        assert found and all(result == plain(gives, near=True) for result in found), found
 
     return test
 
@@ -58,6 +61,11 @@ def abstract(*shape, dtype=np.float32):
 
 def mesh():
     return jax.make_mesh((2,), ("rows",))
+
+
+def with_backend(name, call):
+    with mock.patch.dict(os.environ, FNOPT_BACKEND=name):
+        return call()
 
 
 def read(params):

@@ -1,16 +1,10 @@
-import os
 from unittest import mock
 
 import jax.numpy as jnp
 
 import fnopt
 from fnopt.engine.backends import choice
-from tests.advice.helpers import abstract, case, f32, following, is_sparse, trained
-
-
-def with_backend(name, call):
-    with mock.patch.dict(os.environ, FNOPT_BACKEND=name):
-        return call()
+from tests.advice.helpers import abstract, case, f32, following, is_sparse, trained, with_backend
 
 
 def step():

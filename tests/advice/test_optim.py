@@ -11,6 +11,7 @@ W, SGD, KEY = f32(1, 2), sgd(1.0), jax.random.key(0)
 TWO, STACK = {"a": W, "b": W}, {"E": abstract(2, 4096, 8)}
 MOVED, ONLY_A = {"a": [0, 2], "b": [0, 2]}, {"a": [0, 2], "b": W}
 CLIP = fnopt.clip_by_global_norm(1.0)
+SEARCH = chain(optax.sgd(1.0), optax.scale_by_backtracking_linesearch(3, decrease_factor=0.5))
 COASTING = exact(sgd(1.0, momentum=0.5))
 LAGGING = exact(sgd(1.0, momentum=0.5), lag=True)
 
@@ -112,6 +113,12 @@ def mixed(first, **options):
     return by_path({"a": from_optax(first, **options), "b": sgd(1.0)})
 
 
+def searched(opt, **options):
+    """A full step would overshoot this loss's minimum, and half of it lands there."""
+    step = fnopt.train_step(lambda w, x: (x.mean() * w**2).sum(), opt, **options)
+    return step(W, opt.init(W), ones(2))[0]
+
+
 def sam(rate):
     return optax.contrib.sam(optax.sgd(rate), optax.sgd(0.1))
 
@@ -181,6 +188,18 @@ test_building = following(
 )
 
 test_plans = following(
+    case(
+        "such as {'*': 0.5}",
+        lambda: fnopt.scale_lr(sgd(2.0), 0.5),
+        lambda: moved(fnopt.scale_lr(sgd(2.0), {"*": 0.5})),
+        gives=MOVED,
+    ),
+    case(
+        "has the label 'y', but the keys of by_path are",
+        lambda: moved(by_path({"x": SGD}, labels={"a": "x", "b": "y"})),
+        lambda: moved(by_path({"x": SGD, "y": sgd(0.0)}, labels={"a": "x", "b": "y"})),
+        gives=ONLY_A,
+    ),
     case(
         "Add a last entry such as `'*': fnopt.adam(1e-3)`",
         lambda: moved(by_path({"a": SGD})),
@@ -300,6 +319,12 @@ test_packed_buffers = following(
 )
 
 test_calls = following(
+    case(
+        "a pattern such as '*'",
+        lambda: fnopt.train_step(read, SGD, return_grads=True),
+        lambda: fnopt.train_step(read, SGD, return_grads="*")(W, SGD.init(W))[2],
+        gives=(1, {"": {"rows": [1, 0]}}),
+    ),
     *(
         case(
             phrase,
@@ -497,10 +522,29 @@ test_costs = following(
         lambda: in_own_jit(LAGGING),
         gives=True,
     ),
+    case(
+        "or `average(..., lag=True)`",
+        lambda: in_own_jit(chain(SGD, fnopt.average(0.5))),
+        lambda: in_own_jit(chain(SGD, fnopt.average(0.5, lag=True))),
+        gives=True,
+    ),
     case("Read it less often", lambda: read_every(1), lambda: read_every(10), gives=-198),
 )
 
 test_optax_members = following(
+    case(
+        "Scale by a positive number, or give each rule its own leaves with by_path",
+        lambda: moved(chain(sgd(2.0), optax.scale(-0.5))),
+        lambda: moved(chain(sgd(2.0), optax.scale(0.5))),
+        lambda: moved(mixed(optax.sgd(1.0), rowwise=True)),
+        gives=MOVED,
+    ),
+    case(
+        "Use microbatches=",
+        lambda: searched(accumulate(SEARCH, 2)),
+        lambda: searched(SEARCH, microbatches=2),
+        gives=[0, 0],
+    ),
     case(
         "`fnopt.from_optax(tx, rowwise=True)`",
         lambda: is_sparse(from_optax(optax.adamw(1.0))),

@@ -1,4 +1,5 @@
 import collections
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -96,6 +97,19 @@ def in_a_worker(prepare):
     vocabulary.assign(["a"])
     with mock.patch("os.getpid", return_value=os.getpid() + 1):
         return prepare(vocabulary).assign(["b", "a"])[0]
+
+
+def after_a_crash():
+    vocabulary = Vocabulary(3)
+    vocabulary.assign(["a"])
+    fnopt.save("run", {"keys": vocabulary})
+    with mock.patch.object(type(vocabulary._cache), "admit", side_effect=MemoryError), contextlib.suppress(MemoryError):
+        vocabulary.assign(["b"])
+    vocabulary.assign(["b"])
+
+
+def from_checkpoint():
+    return fnopt.load("run", like={"keys": Vocabulary(3)})["keys"]
 
 
 def fitted(rows, grown):
@@ -311,6 +325,7 @@ test_vocabulary = following(
         lambda: fitted(3, 3),
         gives=0,
     ),
+    case("Load its last checkpoint", after_a_crash, lambda: from_checkpoint().assign(["b", "a"])[0], gives=[1, 0]),
     case("copy.copy(vocabulary)", lambda: in_a_worker(lambda x: x), lambda: in_a_worker(copy.copy), gives=[1, 0]),
     case(
         "Use smaller batches, or grow the vocabulary",

@@ -24,9 +24,9 @@ test_plot = following(
         gives=[1, 0.5],
     ),
     case(
-        "Keep `opt.info(state) | {'loss': loss}` at each step",
+        "Keep `opt.info(state, loss=loss)` at each step",
         lambda: plot.history([]),
-        lambda: losses([SGD.info(SGD.init(f32(1))) | {"loss": 3.0}]),
+        lambda: losses([SGD.info(SGD.init(f32(1)), loss=3.0)]),
         gives=[3],
     ),
 )

@@ -1,5 +1,6 @@
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 import fnopt
 from fnopt import by_path, chain, exact, sgd
@@ -35,12 +36,25 @@ def with_shared_slot(**options):
     return rule(1.0)
 
 
+def with_axes(numbers):
+    return moved(
+        fnopt.muon(1.0, nesterov=False, muon_weight_dimension_numbers={"w": numbers}), {"w": ones(1, 1)}, dense="*"
+    )["w"][0, 0]
+
+
 @fnopt.gradient_stage
 def times(param, grad, *, factor):
     return factor * grad
 
 
 test_built_in = following(
+    case(
+        "Give an optax.contrib.MuonDimensionNumbers that names different axes of it, or None for AdamW",
+        lambda: with_axes(optax.contrib.MuonDimensionNumbers(0, 0)),
+        lambda: with_axes(optax.contrib.MuonDimensionNumbers(0, 1)) < 0.5,
+        lambda: abs(with_axes(None)) < 1e-4,
+        gives=True,
+    ),
     case(
         "such as momentum=0.9",
         lambda: sgd(1.0, nesterov=True),

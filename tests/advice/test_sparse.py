@@ -154,7 +154,7 @@ test_gradients = following(
         gives=({"rows": [1, 0, 1]}, 7),
     ),
     case(
-        "make them arrays with jnp.asarray",
+        "use jnp.asarray(value, float)",
         lambda: fnopt.grad(jnp.square)(3),
         lambda: fnopt.grad(jnp.square)(jnp.asarray(3, float)),
         gives=6,

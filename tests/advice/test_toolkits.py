@@ -75,6 +75,7 @@ test_dynet = following(
         )
         for cause, opt in [
             ("max_norm(radius=1.0)", fnopt.chain(fnopt.adam(0.5), fnopt.max_norm(1.0))),
+            ("no schedule", fnopt.chain(presets.dynet("adam"), fnopt.average(lambda step: 0.5))),
             ("eps=1e-08)", fnopt.adam(0.5)),
         ]
     ),
