@@ -21,7 +21,7 @@ def test_info_goes_into_json_and_pandas():
     assert json.loads(json.dumps(rows[0])) == first
     frame = pd.DataFrame(rows)
     assert (frame["bad_ids"].tolist(), frame["step"].dtype, frame["loss"].dtype) == ([0, 1], int, float)
-    assert {type(value) for value in rows[0].values()} == {int, float}
+    assert {type(value) for value in rows[0].values()} == {int, float, str}
     for arrays in opt.info(state, wait=False), jax.jit(opt.info)(state):
         assert all(isinstance(value, jax.Array) for value in arrays.values())
 
