@@ -9,7 +9,6 @@ from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from fnopt import jax_internals
@@ -93,25 +92,14 @@ def fitted(label: str, stage: OptaxStage, scope: Scope) -> OptaxStage:
 
 
 def _check_sign(label: str, stage: OptaxStage, scope: Scope) -> None:
-    """A second rule shows in the sign. One with a mask or a line search can be tried only with a tree and a loss."""
-    if stage._probe.gains is None:
-        found = stage._probe.gains_on(lambda array: scope.as_tree(dict.fromkeys(scope.params, array)), True)
-    else:
-        found = {min(scope.params): stage._probe.gains}
-    reversed_paths = [path for path, gains in found.items() if _is_negative(gains)]
-    if stage._probe.keeps_params:  # SAM is a whole optimizer, though most of its steps climb.
-        reversed_paths = list(scope.params)
-    if reversed_paths:
+    """A second rule shows in the sign or, like SAM, most of whose steps climb, by keeping the parameters."""
+    found = stage._probe
+    if faulty := list(scope.params) if found.keeps_params else found.reversed_among(scope.params, scope.as_tree):
         raise ValueError(
-            f"{reversed_paths[0]!r} meets more than one rule, or would move up its gradient: the Optax transformation "
-            f"{label!r} is a whole optimizer or reverses the update of the rule before it. Scale by a positive "
+            f"{faulty[0]!r} meets more than one rule, or would move up its gradient: the Optax transformation "
+            f"{label!r} is a whole optimizer, or reverses the update of the rule before it. Scale by a positive "
             "number, or give each rule its own leaves with by_path."
         )
-
-
-def _is_negative(gains: np.ndarray) -> bool:
-    """A tiny gradient must not outvote the others. While a rate is still 0, only the sign of the zeros tells."""
-    return bool(gains.clip(-1, 1).mean() < 0 if gains.any() else np.signbit(gains).all())
 
 
 def _traced(stage: OptaxStage, scope: Scope, state: Arrays, extra: ExtraArgs) -> tuple[AnyJaxpr, PyTree]:

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
@@ -12,7 +12,7 @@ import numpy as np
 
 from fnopt import jax_internals
 from fnopt.optim import coupling
-from fnopt.params.paths import PyTree, flatten
+from fnopt.params.paths import Arrays, PyTree, flatten
 
 if TYPE_CHECKING:
     import optax
@@ -136,10 +136,23 @@ class OptaxProbe:
     @functools.cached_property
     def gains(self) -> np.ndarray | None:
         """The nonzero outputs of some steps over their gradients: negative for a step downhill."""
-        found = self.gains_on(lambda array: array).get("")
+        found = self._bare_gains
         return found[found != 0] if found is not None and found.any() else None
 
-    def gains_on(self, tree_of: Callable[[jax.Array], PyTree], with_loss: bool = False) -> dict[str, np.ndarray]:
+    def reversed_among(self, paths: Collection[str], as_tree: Callable[[Arrays], PyTree]) -> list[str]:
+        """The leaves whose output points against their input. While a rate is 0, the sign of the zeros tells."""
+        if self._bare_gains is None:  # It may have a mask or a line search.
+            found = self._gains_on(lambda array: as_tree(dict.fromkeys(paths, array)), with_loss=True)
+        else:
+            found = dict.fromkeys(paths, self._bare_gains)
+        weights = _samples((2, 3))[1] ** 2
+        return [path for path, x in found.items() if (x * weights).sum() < 0 or np.signbit(x).all()]
+
+    @functools.cached_property
+    def _bare_gains(self) -> np.ndarray | None:
+        return self._gains_on(lambda array: array).get("")
+
+    def _gains_on(self, tree_of: Callable[[jax.Array], PyTree], with_loss: bool = False) -> dict[str, np.ndarray]:
         """As `gains`, zeros included, for each leaf of a tree made from one array. A line search needs `with_loss`."""
 
         def ratios(param: jax.Array, grad: jax.Array) -> PyTree:

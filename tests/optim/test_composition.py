@@ -122,8 +122,9 @@ def test_they_need_nothing_as_large_as_the_table(opt):
         optax.adam(optax.linear_schedule(0, 1, 5, 100)),
         optax.contrib.sam(optax.sgd(0.1), optax.sgd(0.1), 5),
         optax.lbfgs(),
+        optax.contrib.muon(0.1),
     ],
-    ids=["sign", "masked", "starts late", "sam", "lbfgs"],
+    ids=["sign", "masked", "starts late", "sam", "lbfgs", "muon"],
 )
 def test_a_second_rule_or_a_change_of_sign_is_refused(tx):
     with pytest.raises(ValueError, match="more than one rule, or would move up its gradient"):
