@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from fnopt.optim.followers import added_term
 from fnopt.optim.gradients import by_leaf
 from fnopt.optim.optimizer import Optimizer
-from fnopt.optim.plan import Leaf, LeafStage
+from fnopt.optim.plan import Leaf
+from fnopt.optim.roles import LeafStage
 from fnopt.optim.stage import Stage
 from fnopt.optim.state import State
 from fnopt.params import paths

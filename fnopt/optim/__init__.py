@@ -3,7 +3,7 @@
 Start with `stage`, the protocol of every rule and stage, and then follow one step:
 
     combinators, nodes   build a tree of stages, which `optimizer.Optimizer` wraps
-    plan                 lists the stages that each leaf (array) of the parameters meets
+    plan, roles          list the stages that each leaf (array) of the parameters meets
     state, initial       lay out the state, and create it
     gradients            chooses whether a leaf is stepped whole or by rows
     step, leaf           step all the leaves, and one leaf

@@ -15,7 +15,8 @@ from fnopt.optim.gradients import DenseGradient
 from fnopt.optim.groups import grouped
 from fnopt.optim.leaf import select
 from fnopt.optim.nodes import Guard
-from fnopt.optim.plan import Leaf, LeafStage, Plan
+from fnopt.optim.plan import Leaf, Plan
+from fnopt.optim.roles import LeafStage
 from fnopt.optim.stage import ExtraArgs
 from fnopt.optim.state import State
 from fnopt.params.paths import Arrays

@@ -16,7 +16,8 @@ from fnopt.optim import ledger as ledgers
 from fnopt.optim.counts import ticked
 from fnopt.optim.followers import proposed
 from fnopt.optim.ledger import Ledger, Missed
-from fnopt.optim.plan import Leaf, LeafStage
+from fnopt.optim.plan import Leaf
+from fnopt.optim.roles import LeafStage
 from fnopt.optim.rounding import noise, round_stochastically
 from fnopt.optim.stage import Context, Slots
 from fnopt.optim.state import Block, LeafState

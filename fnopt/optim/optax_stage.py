@@ -159,14 +159,18 @@ class OptaxStage(Stage):
                 f"buffer {path!r}. Pack only a subtree, and give that an element-wise optimizer with by_path."
             )
 
+    @property
+    def descends(self) -> bool:
+        """Whether it is known to be a whole optimizer. A bare change of sign is not: that is how one maximizes."""
+        gains = self._probe.gains
+        return gains is not None and bool((gains < 0).all()) and not np.allclose(gains, -1)
+
     def sign_error(self) -> str | None:
         """What is wrong if the transformation, where it stands, would make the parameters climb the loss."""
         gains = self._probe.gains
-        if gains is None or np.allclose(gains, -1):  # A bare change of sign is how one maximizes.
-            return None
-        if self.phase == "rule" and (gains > 0).all():
+        if self.phase == "rule" and gains is not None and (gains > 0).all():
             return "is the rule, but has no learning rate. End it with optax.scale_by_learning_rate, or add a rule"
-        if self.phase == "grad" and (gains < 0).all():
+        if self.phase == "grad" and self.descends:
             return "is a whole optimizer, but a rule follows it. Give each its own leaves with by_path"
         return None
 

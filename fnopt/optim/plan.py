@@ -3,10 +3,9 @@
 import dataclasses
 import fnmatch
 import functools
-import itertools
 import math
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeVar, cast
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +17,7 @@ from fnopt.optim.accumulator import Accumulator
 from fnopt.optim.hyper import Scalar, is_known
 from fnopt.optim.log import joined_key
 from fnopt.optim.optax_stage import OptaxStage
+from fnopt.optim.roles import LeafStage, check_order, check_sign, following, with_roles
 from fnopt.optim.scaling import LossScale
 from fnopt.optim.stage import AverageSlot, Idle, Scope, Stage
 from fnopt.params import paths
@@ -30,16 +30,6 @@ T = TypeVar("T")
 
 # A smaller leaf is brought up to date at every step: putting that off would cost more than it saves.
 _LARGE_SIZE, _LARGE_ROWS = 2**16, 256
-
-
-class LeafStage(NamedTuple):
-    """One entry in the list of stages that a leaf meets."""
-
-    label: str
-    """The stage's key in the state."""
-    stage: Stage
-    exact: bool
-    """Whether it acts on every row at every step. Otherwise it is lazy, and acts on the touched rows."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -78,7 +68,7 @@ class Leaf:
     @functools.cached_property
     def followers(self) -> list[LeafStage]:
         """The stages that act on the rule's update."""
-        return _followers(self.stages)
+        return following(self.stages)
 
     @functools.cached_property
     def factors(self) -> list[str]:
@@ -246,7 +236,7 @@ def make_plan(node: nodes.Node, params: PyTree) -> Plan:
         )
 
     met = {path: builder.stages[path] for path in sorted(trainable.keys() - builder.frozen)}
-    after_rules = {entry.label for entries in met.values() for entry in _followers(entries)}
+    after_rules = {entry.label for entries in met.values() for entry in following(entries)}
     for label, stage in stages.items():
         if label in after_rules and isinstance(stage, OptaxStage):
             own = (path for path, entries in met.items() if any(entry.label == label for entry in entries))
@@ -256,9 +246,9 @@ def make_plan(node: nodes.Node, params: PyTree) -> Plan:
 
     leaves, packed, quiet, lagging = {}, packed_paths(params), frozenset(builder.quiet), frozenset(builder.lagging)
     for path, entries in met.items():
-        entries = _with_roles([entry for entry in entries if entry.label not in outer], stages, after_rules)
-        _check_order(path, entries)
-        _check_sign(path, [entry for entry in entries if entry.label not in after_rules])
+        entries = with_roles([entry for entry in entries if entry.label not in outer], stages, after_rules)
+        check_order(path, entries)
+        check_sign(path, [entry for entry in entries if entry.label not in after_rules])
         for entry in entries:
             entry.stage.verify(path, trainable[path], path in packed)
         array, frozen_rows, factors = trainable[path], builder.frozen_rows.get(path), builder.lr_factors.get(path, ())
@@ -420,69 +410,3 @@ class _Builder:
                     "for each row; if the table grew, pad the mask with False."
                 )
             self.frozen_rows[path] = rows | self.frozen_rows.get(path, False)
-
-
-def _followers(entries: Sequence[LeafStage]) -> list[LeafStage]:
-    """The gradient stages that come after the rule."""
-    from_rule = itertools.dropwhile(lambda entry: entry.stage.phase != "rule", entries)
-    return [entry for entry in from_rule if entry.stage.phase == "grad"]
-
-
-def _with_roles(entries: list[LeafStage], stages: dict[str, Stage], after_rules: set[str]) -> tuple[LeafStage, ...]:
-    """Without a rule of fnopt's, a leaf's rule is its last Optax transformation that follows none on any other leaf."""
-    from_optax = [i for i, entry in enumerate(entries) if isinstance(entry.stage, OptaxStage)]
-    entries = [x._replace(stage=stages[x.label]) if i in from_optax else x for i, x in enumerate(entries)]
-    candidates = [i for i in from_optax if entries[i].label not in after_rules]
-    if candidates and not any(entry.stage.phase == "rule" for entry in entries):
-        last = entries[candidates[-1]]
-        entries[candidates[-1]] = last._replace(stage=cast(OptaxStage, last.stage).as_rule)
-    # Once a stage has given the idle rows an update, those after it must act on them too.
-    on_update, exact = {entry.label for entry in _followers(entries)}, False
-    for i, entry in enumerate(entries):
-        if entry.stage.phase == "rule" or entry.label in on_update:
-            entries[i] = entry._replace(exact=(exact := exact or entry.exact))
-    return tuple(entries)
-
-
-def _check_order(path: str, entries: tuple[LeafStage, ...]) -> None:
-    entries = tuple(entry for entry in entries if entry.stage.phase != "guard")
-    rules = [entry.label for entry in entries if entry.stage.phase == "rule"]
-    if not rules:
-        met = paths.listing(entry.label for entry in entries) or "no stage"
-        raise ValueError(f"{path!r} has no rule: it meets only {met}. Add one, such as fnopt.adam, or freeze it.")
-    if len(rules) > 1:
-        raise ValueError(
-            f"{path!r} meets more than one rule: {paths.listing(rules)}. Give each rule its own leaves with by_path."
-        )
-    for before, after in itertools.pairwise(entries):
-        if before.stage.phase == "param" != after.stage.phase:
-            raise ValueError(
-                f"{path!r} meets {after.label!r} after {before.label!r}. Put it before: the order is gradient stages "
-                "(clipping), the rule, stages on its update, and parameter stages (decay, constraints, averages)."
-            )
-    on_update = {entry.label for entry in _followers(entries)}
-    for before, after in itertools.combinations([entry for entry in entries if entry.label not in on_update], 2):
-        if _is_rowwise(before.stage) and _needs_all_rows(after.stage):
-            raise ValueError(
-                f"{path!r} meets {after.label!r} after the row-wise {before.label!r}, whose output exists only a "
-                f"few rows at a time. Put {after.label!r} first, or drop rowwise=True."
-            )
-
-
-def _check_sign(path: str, entries: list[LeafStage]) -> None:
-    """Optax does not say whether a transformation is a whole rule, so a missing or extra one shows only in the sign."""
-    from_optax = [(entry.label, entry.stage) for entry in entries if isinstance(entry.stage, OptaxStage)]
-    if len(from_optax) == 1 and (fault := from_optax[0][1].sign_error()):
-        raise ValueError(
-            f"{path!r} would move up its gradient: the Optax transformation {from_optax[0][0]!r} {fault}. To "
-            "maximize, negate the loss."
-        )
-
-
-def _is_rowwise(stage: Stage) -> bool:
-    return isinstance(stage, OptaxStage) and stage.rowwise
-
-
-def _needs_all_rows(stage: Stage) -> bool:
-    """Whether the stage does its work in `prepare`, before any block of rows is stepped."""
-    return not stage.rowwise if isinstance(stage, OptaxStage) else stage.reduces

@@ -141,8 +141,9 @@ class OptaxProbe:
 
     def reversed_among(self, paths: Collection[str], as_tree: Callable[[Arrays], PyTree]) -> list[str]:
         """The leaves whose output points against their input. While a rate is 0, the sign of the zeros tells."""
-        if self._bare_gains is None:  # It may have a mask or a line search.
-            found = self._gains_on(lambda array: as_tree(dict.fromkeys(paths, array)), with_loss=True)
+        if self._bare_gains is None:  # It may have a mask, or ask for the loss.
+            gains = functools.partial(self._gains_on, lambda array: as_tree(dict.fromkeys(paths, array)))
+            found = gains("value_fn") or gains("obj_fn")
         else:
             found = dict.fromkeys(paths, self._bare_gains)
         weights = _samples((2, 3))[1] ** 2
@@ -152,12 +153,12 @@ class OptaxProbe:
     def _bare_gains(self) -> np.ndarray | None:
         return self._gains_on(lambda array: array).get("")
 
-    def _gains_on(self, tree_of: Callable[[jax.Array], PyTree], with_loss: bool = False) -> dict[str, np.ndarray]:
-        """As `gains`, zeros included, for each leaf of a tree made from one array. A line search needs `with_loss`."""
+    def _gains_on(self, tree_of: Callable[[jax.Array], PyTree], loss_as: str = "") -> dict[str, np.ndarray]:
+        """As `gains`, zeros included, for each leaf of a tree made from one array. `loss_as` is the keyword of a loss."""
 
         def ratios(param: jax.Array, grad: jax.Array) -> PyTree:
             params = tree_of(param)
-            updates, _ = self._history(params, tree_of(grad), self._transformation.init(params), with_loss)
+            updates, _ = self._history(params, tree_of(grad), self._transformation.init(params), loss_as)
             return {path: x / (_FACTORS[:, None, None] * grad[None]) for path, x in flatten(updates)[0].items()}
 
         return attempt(lambda: _evaluate(ratios, *_samples((2, 3)))) or {}
@@ -167,7 +168,7 @@ class OptaxProbe:
         updates, _ = self._history(params, grads, self._transformation.init(params))
         return jax.tree.map(lambda update: update.mean(0), updates)
 
-    def _history(self, params: PyTree, grads: PyTree, state: PyTree, with_loss: bool = False) -> tuple[PyTree, PyTree]:
+    def _history(self, params: PyTree, grads: PyTree, state: PyTree, loss_as: str = "") -> tuple[PyTree, PyTree]:
         """Every update of a short run, and its last state."""
 
         def one(carry: PyTree, factor: jax.Array) -> tuple[PyTree, PyTree]:
@@ -177,7 +178,7 @@ class OptaxProbe:
                 terms = jax.tree.map(lambda x, at, g: jnp.sum((x - at) * (g + (x - at) / 2)), tree, carry[0], scaled)
                 return sum(jax.tree.leaves(terms), factor)
 
-            extra = {"value_fn": loss, "grad": scaled} if with_loss else {}
+            extra = {loss_as: loss, "grad": scaled} if loss_as else {}
             updates, state = self._transformation.update(scaled, carry[1], carry[0], value=factor, **extra)
             new = jax.tree.map(jnp.add, carry[0], updates), state
             return jax.tree.map(lambda a, b: jnp.asarray(a, b.dtype), new, carry), updates

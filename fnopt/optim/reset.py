@@ -21,7 +21,8 @@ from fnopt.optim import ledger as ledgers
 from fnopt.optim.accumulator import Accumulator
 from fnopt.optim.handover import Handover
 from fnopt.optim.in_place import InPlace, Writes
-from fnopt.optim.plan import LeafStage, Plan
+from fnopt.optim.plan import Plan
+from fnopt.optim.roles import LeafStage
 from fnopt.optim.stage import Shared, Slots
 from fnopt.optim.state import Block, State, merge_leaves, path_code, split_leaf
 from fnopt.params import paths

@@ -183,3 +183,11 @@ def test_a_line_search_may_follow_a_rule():
     opt, w = chain(fnopt.sgd(4.0), search), jnp.ones(2)
     w, _, _ = fnopt.train_step(lambda w: jnp.sum(w**2), opt)(w, opt.init(w))
     assert w.tolist() == [0, 0]
+
+
+def test_two_optax_rules_are_refused_with_a_stage_between_them():
+    clip, first = fnopt.clip_by_value(0.05), optax.sgd(0.1)
+    with pytest.raises(ValueError, match="'optax' is a whole optimizer"):
+        chain(first, clip, optax.adam(0.1)).init(START)
+    expected = in_optax(optax.chain(first, optax.clip(0.05), optax.scale(0.5)))
+    assert_close(run(chain(first, clip, optax.scale(0.5)), START, GRADS)[0], expected)
