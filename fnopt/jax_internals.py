@@ -273,8 +273,13 @@ def is_tracing() -> bool:
 @contextlib.contextmanager
 def outside_traces() -> Iterator[None]:
     """Run operations at once, whatever transformation or mesh is active."""
-    with jax_core.eval_context(), jax.set_mesh(None):
-        yield
+    axes = jax_core.trace_ctx.axis_env
+    jax_core.trace_ctx.set_axis_env(jax_core.top_axis_env)  # `shard_map` and `vmap` name axes.
+    try:
+        with jax_core.eval_context(), jax.set_mesh(None):
+            yield
+    finally:
+        jax_core.trace_ctx.set_axis_env(axes)
 
 
 def random_bits_at(key: jax.Array, places: jax.Array) -> jax.Array:

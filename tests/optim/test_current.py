@@ -232,3 +232,11 @@ def test_a_dense_step_may_follow_steps_by_rows(stored):
         params, state = jax.tree.map(lambda leaf: np.array(pending.as_stored(leaf)), (params, state))
     params, state = run(fnopt.train_step(loss_fn, OPT, dense="a"), params, state)
     assert_close(run(STEP, params, state)[0], run(dense_step, *run(dense_step, *dense()))[0])
+
+
+def test_a_table_that_a_shard_map_closes_over_is_current():
+    start = jax.tree.map(jnp.array, START)
+    params, expected = run(STEP, start, OPT.init(start))[0], run(dense_step, START, TX.init(START))[0]
+    mesh = jax.make_mesh((2,), ("x",), axis_types=(AxisType.Auto,))
+    read = jax.shard_map(lambda ids: params["a"][ids], mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"))
+    np.testing.assert_allclose(jax.jit(read)(np.arange(100)), expected["a"][:100], atol=1e-5)
