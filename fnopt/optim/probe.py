@@ -154,7 +154,7 @@ class OptaxProbe:
         return self._gains_on(lambda array: array).get("")
 
     def _gains_on(self, tree_of: Callable[[jax.Array], PyTree], loss_as: str = "") -> dict[str, np.ndarray]:
-        """As `gains`, zeros included, for each leaf of a tree made from one array. `loss_as` is the keyword of a loss."""
+        """As `gains`, with zeros, for each leaf of a tree made from one array. It is given a loss as `loss_as`."""
 
         def ratios(param: jax.Array, grad: jax.Array) -> PyTree:
             params = tree_of(param)
