@@ -57,20 +57,20 @@ nav:
       - parameters.md
       - gradients.md
       - optimizers.md
-      - choosing.md
       - exact.md
-      - vocabulary.md
       - training.md
-      - flax.md
+      - vocabulary.md
+      - checkpoints.md
+  - Hardware:
       - backends.md
       - sharding.md
-      - checkpoints.md
+      - offload.md
+  - Other tools:
+      - optax.md
+      - flax.md
+      - keras-numpyro.md
       - formats.md
       - operations.md
-  - Coming from:
-      - Optax: from-optax.md
-      - PyTorch: from-pytorch.md
-      - DyNet: from-dynet.md
   - Look up:
       - reference.md
       - performance.md
