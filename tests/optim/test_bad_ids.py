@@ -131,6 +131,24 @@ def test_a_dense_table_keeps_its_custom_derivative(read):
     assert_refused(step, opt, model())
 
 
+@pytest.mark.parametrize("rows", [5, 2000])
+@pytest.mark.parametrize("over", [jax.vmap, lambda f: lambda starts: jax.lax.map(f, starts)])
+def test_a_while_loop_may_run_to_the_end_of_a_table(over, rows):
+    def loss(params, starts):
+        def goes_on(loop):
+            return (loop[0] < rows) & (params["table"][loop[0], 0] > 0)
+
+        def total(start):
+            turns = lambda loop: (loop[0] + 1, loop[1] + params["table"][loop[0]]), (start, jnp.zeros(4))
+            return jax.lax.while_loop(goes_on, *turns)[1]
+
+        return over(total)(starts).sum(0) @ params["w"]
+
+    opt, params = fnopt.freeze(fnopt.sgd(1.0), "table"), {"table": jnp.ones((rows, 4)), "w": jnp.zeros(4)}
+    params, _, _ = fnopt.train_step(loss, opt)(params, opt.init(params), rows - np.array([5, 2]))
+    np.testing.assert_array_equal(params["w"], -7)
+
+
 def test_frozen_rows_hide_no_id():
     opt = fnopt.freeze(fnopt.adam(0.1), "table", rows=slice(8, None))
     assert_refused(fnopt.train_step(loss_of(fnopt.lookup), opt), opt, model())

@@ -95,7 +95,7 @@ class Plan:
         """Watch a lookup that reaches a table, a parameter or a cast of one."""
         window = self.demand.lookups[lookup].window
         assert lookup.node is not None
-        if self._constants is None or not window.strict_axes:
+        if self._constants is None or not window.strict_axes or any(map(_has_lanes, lookup.node.enclosing())):
             return
         passed = self.passages[lookup].values if lookup in self.passages else []
         table = next(filter(self.tables.__contains__, passed), window.operand)
@@ -183,6 +183,11 @@ class Plan:
             return False
         is_table = any(r.by_ids for r in self.demand.requests[value])
         return is_table and value.shape[request.row_axis] >= 2 * lookup.window.num_ids
+
+
+def _has_lanes(node: Node) -> bool:
+    """Whether it is a `while` under `vmap`, in which lanes that are done go on with ids that mean nothing."""
+    return node.name == "while" and bool(node.eqn.params["cond_jaxpr"].out_avals[0].shape)
 
 
 def _refuse_symbolic_lookup(node: Node) -> None:
