@@ -265,6 +265,15 @@ def register_stand_in(kind: type, read: Callable[[Any], jax.Array], typed_like: 
     pxla.shard_arg_handlers[kind] = lambda values, *how: pxla.shard_args(*how, list(map(read, values)))
 
 
+class HostShape(jax.ShapeDtypeStruct):
+    """The shape of an array in host memory. JAX's own class has that in its type only with a `NamedSharding`."""
+
+
+jax_core.pytype_aval_mappings[HostShape] = lambda shape: ShapedArray(
+    shape.shape, jax.dtypes.canonicalize_dtype(shape.dtype), memory_space=jax.memory.Space.Host
+)
+
+
 def is_tracing() -> bool:
     """Whether any transformation is active, be it `jit`, `vmap` or `grad`."""
     return not jax_core.trace_state_clean()
@@ -460,6 +469,14 @@ def _lower_retype(context: LoweringRuleContext, array: Any, space: object, platf
     return [array]
 
 
+def _refuse_tangent(*_: object, **params: object) -> None:
+    raise ValueError(
+        "JAX's own derivative of a table in host memory would be all of the table. Take Rows from fnopt.grad, or "
+        "differentiate only the other arrays."
+    )
+
+
 _retype_p = define_identity("fnopt_retype", _lower_retype)
+ad.primitive_jvps[_retype_p] = _refuse_tangent
 _retype_p.def_abstract_eval(lambda array, space, platform: array.update(memory_space=space))
 _retype_p.def_impl(lambda array, space, platform: jax.device_put(array, space))

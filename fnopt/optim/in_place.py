@@ -25,7 +25,9 @@ from fnopt.optim.state import State
 from fnopt.params import casting, donation, interrupts, paths
 from fnopt.params.flat_jit import FlatJitted, Outcome, Split, SplitTooSmall
 from fnopt.params.paths import PyTree, PyTreeDef, is_array
+from fnopt.params.placement import is_on_host
 from fnopt.params.static import Jitted, check_integers
+from fnopt.sparse.offload import offload
 
 AnyMesh = Mesh | AbstractMesh | None
 
@@ -146,6 +148,9 @@ class InPlace:
 
     def traced(self, params: PyTree, state: State, args: PyTree, kwargs: PyTree, settles: bool) -> jax.stages.Traced:
         mesh = None if _has_tracer(jax.tree.leaves((args, kwargs))) else _mesh_of(state)
+        shapes = {path: x for path, x in paths.flatten((params,))[0].items() if isinstance(x, jax.ShapeDtypeStruct)}
+        if on_host := [path for path, x in shapes.items() if is_on_host(x)]:
+            params, state = offload((params, state), on_host)  # `eval_shape` forgets where the slots lie.
         leaves, structure = jax.tree.flatten((params, state))
         route, leaves = self._placed(leaves, structure, mesh, is_traced=settles)
 

@@ -16,6 +16,7 @@ from fnopt.optim.step import STEP_SCOPE
 from fnopt.params import paths
 from fnopt.params.paths import PyTree
 from fnopt.params.placement import is_on_host
+from fnopt.params.summary import format_bytes
 from fnopt.sparse.causes import location
 
 _SMALLEST_TABLE = 2**16  # Entries.
@@ -77,8 +78,8 @@ class Report:
         ]
         if on_host := [path for path, memory in self.memories.items() if memory == "host"]:
             lines.append(
-                f"In host memory: {paths.listing(on_host)}. A step reads at most {self.bytes_from_host / 1e6:,.2f} MB "
-                f"from there, and writes at most {self.bytes_to_host / 1e6:,.2f} MB."
+                f"In host memory: {paths.listing(on_host)}. A step reads at most {format_bytes(self.bytes_from_host)} "
+                f"from there, and writes at most {format_bytes(self.bytes_to_host)}."
             )
         lines += [f"All of {path!r} {cause}." for path, cause in self.table_sized] or ["Nothing is table-sized."]
         return "\n".join([*lines, f"Temporaries take {self.temporary_bytes / 1e6:,.1f} MB."])

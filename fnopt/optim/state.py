@@ -18,6 +18,7 @@ from fnopt.optim.plan import Leaf, Plan
 from fnopt.optim.stage import SCALARS, Slots, Stage
 from fnopt.params import displayable, paths
 from fnopt.params.paths import Arrays, PyTree
+from fnopt.params.placement import is_on_host
 
 
 class State(NamedTuple):
@@ -163,6 +164,9 @@ def check_layout(plan: Plan, params: Arrays, state: State) -> None:
             f"The state was made by another optimizer or for other parameters: {'; '.join(problems)}. Use "
             "`opt.init(params)`, or `opt.init(params, keep=state)` to carry over what still matches."
         )
+    for path, leaf in plan.leaves.items():
+        if not leaf.is_on_host and any(map(is_on_host, jax.tree.leaves([x.get(path) for x in state.slots.values()]))):
+            raise ValueError(f"The slots of {path!r} lie in host memory, but it does not. Offload it again.")
 
 
 def _type(array: jax.Array | jax.ShapeDtypeStruct) -> str:

@@ -18,6 +18,7 @@ from fnopt.params import paths
 from fnopt.params.casting import check_fits
 from fnopt.params.displayable import Displayable
 from fnopt.params.paths import AnyArray, PyTree, PyTreeDef
+from fnopt.params.placement import is_on_host
 from fnopt.params.serializable import FlaxSerializable
 
 
@@ -271,6 +272,8 @@ def _check_packable(path: str, leaf: Any) -> None:
         raise TypeError(f"Cannot pack {path!r}: it is sparse, and buffers are dense. Call to_dense first.")
     if isinstance(leaf, jax.ShapeDtypeStruct):
         raise TypeError(f"Cannot pack {path!r}: it has no values. Use jax.eval_shape(pack, tree).")
+    if is_on_host(leaf):
+        raise ValueError(f"Cannot pack {path!r}: it lies in host memory. Pack only the other arrays.")
     if paths.is_array(leaf):
         check_fits(path, leaf, jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True))
         return

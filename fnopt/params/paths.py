@@ -175,7 +175,8 @@ def _live_module_message(path: str, module: Any) -> str:
         f"Found a live NNX module ({type(module).__name__}) at {repr(path) if path else 'the root'}. "
         "Trained whole, it would repeat its dropout mask and decay its batch statistics. Train it with "
         "fnopt.interop.NNXOptimizer. Or split it with `graphdef, params, rest = nnx.split(model, nnx.Param, ...)`, "
-        "pass `params`, and call `nnx.merge(graphdef, params, rest, copy=True)` inside the loss."
+        "pass `params`, and call `nnx.merge(graphdef, params, rest, copy=True)` inside the loss. Other calls take "
+        "`nnx.state(model)`, and `nnx.update` puts their result back."
     )
 
 

@@ -29,6 +29,10 @@ def shard(params: PyTree, mesh: Mesh, specs: Mapping[Pattern, PartitionSpec]) ->
         raise TypeError(f"`specs` maps patterns to specs, as in {{'*table': P('rows')}}, but got {specs!r}.")
     leaves, structure = paths.flatten(params)
     arrays = {path: leaf for path, leaf in leaves.items() if paths.is_array(leaf)}
+    if on_host := [path for path, array in arrays.items() if is_on_host(array)]:
+        raise ValueError(
+            f"{on_host[0]!r} lies in host memory, which serves one device. Shard it instead of offloading it."
+        )
     chosen: dict[str, PartitionSpec] = {}
     for pattern, spec in specs.items():
         if not isinstance(spec, PartitionSpec):

@@ -37,10 +37,11 @@ def offload(
 
     Args:
         params: The parameters, or their shapes, which make a target for `load`. If the tree holds a state too, the
-            tables' slots go with them.
+            tables' slots go with them. For NNX: `nnx.update(model, offload(nnx.state(model), pattern))`.
         pattern: The tables' paths.
         values: Create the tables in place, with only their shapes taken from `params`. It is a number, or an
-            initializer `(key, shape, dtype)` that is asked for one row at a time. This works under `jit`.
+            initializer `(key, shape, dtype)` that is asked for one row at a time, so one that scales by the number of
+            rows, as Glorot's does, sees only one. This works under `jit`.
         key: The random key for an initializer.
 
     >>> params = offload({"table": jax.ShapeDtypeStruct((1000, 4), "float32")}, "table", values=0.5)
@@ -100,7 +101,7 @@ def _moved(table: Any, device: Any) -> Any:
         return jax.device_put(table, jax.memory.Space.Host)
     sharding = jax.sharding.make_single_device_sharding(device).with_memory_kind("pinned_host")
     if isinstance(table, jax.ShapeDtypeStruct):
-        return jax.ShapeDtypeStruct(table.shape, table.dtype, sharding=sharding)
+        return jax_internals.HostShape(table.shape, table.dtype, sharding=sharding)
     if isinstance(table, np.ndarray):  # `device_put` may only borrow NumPy's memory.
         return pieces.copied(table, device)
     return table if is_on_host(table) else jax.device_put(table, sharding)
@@ -127,6 +128,7 @@ def offloaded(f: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """A function like `f`, whose arguments may hold tables in host memory that it looks rows up in.
 
     Use it to evaluate a model, as in `jax.jit(offloaded(model.apply))`. Without `jit`, `f` is traced at every call.
+    An NNX module may be an argument, if the call changes none of its variables.
 
     >>> params = offload({"table": jnp.arange(5.0)}, "table")
     >>> offloaded(lambda params, ids: 2 * params["table"][ids])(params, jnp.array([4, 1])).tolist()
@@ -134,14 +136,21 @@ def offloaded(f: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """
 
     def run(*args: Any, **kwargs: Any) -> PyTree:
-        leaves, structure = paths.flatten((args, kwargs))
-        tables = {path: leaf for path, leaf in leaves.items() if is_on_host(leaf)}
+        leaves, structure = jax.tree.flatten_with_path((args, kwargs))
+        tables = {keys: leaf for keys, leaf in leaves if is_on_host(leaf)}
 
         def function(arrays: list[jax.Array]) -> tuple[jax.Array, PyTree]:
-            args, kwargs = paths.unflatten(structure, leaves | dict(zip(tables, arrays)))
-            return jnp.zeros(()), hide(f(*args, **kwargs))  # The rewrite takes the first result for a loss.
+            given = dict(leaves) | dict(zip(tables, arrays))
+            args, kwargs = structure.unflatten(given.values())
+            result, after = f(*args, **kwargs), dict(jax.tree.leaves_with_path((args, kwargs)))
+            if changed := [_name(keys) for keys, leaf in given.items() if after.get(keys, leaf) is not leaf]:
+                raise ValueError(
+                    f"The function changes {paths.listing(changed)} of its arguments, which `offloaded` would lose. "
+                    "Return the new values instead, or call an NNX model's `eval()` first."
+                )
+            return jnp.zeros(()), hide(result)  # The rewrite takes the first result for a loss.
 
-        roles = [Role(on_host="/".join(path.split("/")[2:])) for path in tables]
+        roles = [Role(on_host=_name(keys)) for keys in tables]
         with jax_internals.known_primitives():
             tape, _, _, types = taped(function, list(map(Stored, tables.values())), roles, False, None)
             results = tape.run([None] * len(tables), tape.taps())[0]
@@ -154,3 +163,8 @@ def offloaded(f: Callable[..., PyTree]) -> Callable[..., PyTree]:
         return run(*args, **kwargs) if jax_internals.is_staging() else Retraced(run, 1)(*args, **kwargs)
 
     return wrapped
+
+
+def _name(keys: jax.tree_util.KeyPath) -> str:
+    """A leaf's path within its argument, from its keys in `(args, kwargs)`."""
+    return jax.tree_util.keystr(keys[2:], simple=True, separator="/")

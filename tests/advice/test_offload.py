@@ -44,6 +44,11 @@ def grown(before, after):
     return state.slots["sgd"]["E"]["velocity"].size
 
 
+def stepped(params):
+    opt = sgd(1.0, 0.5)
+    return jax.device_get(fnopt.train_step(read, opt)(params, opt.init(on_host()))[0]["E"])
+
+
 def exported(params):
     step, state = jax.jit(fnopt.train_step(read, SGD)), SGD.init(params)
     return jax.export.export(step)(params, state).call(params, state)[0]["E"]
@@ -133,6 +138,31 @@ test_offload = following(
         lambda: exported(on_host()),
         lambda: exported({"E": TABLE}),
         gives=MOVED,
+    ),
+    case(
+        "Take Rows from fnopt.grad, or differentiate only the other arrays",
+        lambda: jax.grad(fnopt.offloaded(read))(on_host()),
+        lambda: fnopt.grad(read)(on_host())["E"].to_dense()[0, 0],
+        lambda: jax.grad(lambda w: w * fnopt.offloaded(read)(on_host()))(1.0),
+        gives=1,
+    ),
+    case(
+        "Offload it again",
+        lambda: stepped({"E": TABLE}),
+        lambda: stepped(on_host()),
+        gives=MOVED,
+    ),
+    case(
+        "Pack only the other arrays",
+        lambda: fnopt.pack(on_host() | {"w": f32(1)}),
+        lambda: moved(SGD, on_host() | {"rest": fnopt.pack({"w": f32(1)})}),
+        gives=MOVED,
+    ),
+    case(
+        "Shard it instead of offloading it",
+        lambda: fnopt.shard(on_host(), mesh(), {"E": jax.P("rows")}),
+        lambda: fnopt.shard({"E": TABLE}, mesh(), {"E": jax.P("rows")}),
+        gives={"E": TABLE},
     ),
     case(
         "Leave it out, or read its norm from fnopt.summary",

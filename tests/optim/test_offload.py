@@ -164,6 +164,45 @@ def test_evaluation():
     assert "table" in repr(fnopt.summary(params)) and fnopt.explain(hashed, params, tokens)["table"].kind == "rows"
 
 
+def test_a_step_compiled_for_shapes_takes_the_tables():
+    opt, params = fnopt.adam(0.1), fnopt.offload(model(), "table")
+    step, state = fnopt.train_step(hashed, opt), opt.init(params)
+    shapes = fnopt.offload(jax.eval_shape(model), "table"), jax.eval_shape(opt.init, params)
+    assert fnopt.report(step, *shapes, TOKENS[0]).bytes_to_host == (20 + 24) * WIDTH * 4 * 3
+    assert_on_host(*step.lower(*shapes, TOKENS[0]).compile()(params, state, TOKENS[0])[:2])
+
+
+def test_an_nnx_model():
+    nnx = pytest.importorskip("flax.nnx")
+
+    def run(place):
+        rngs = nnx.Rngs(0)
+        net, apply = nnx.Sequential(nnx.Embed(50, 4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)), lambda x: x(TOKENS % 50)
+        nnx.update(net, place(nnx.state(net)))
+        optimizer = fnopt.interop.NNXOptimizer(net, fnopt.adam(0.1))
+        optimizer.update(net, optimizer.grad(lambda net: apply(net).sum())(net))
+        net.eval()
+        return net, fnopt.offloaded(apply)
+
+    net, apply = run(lambda state: fnopt.offload(state, "*embedding"))
+    expected = apply(run(lambda state: state)[0])
+    assert_same([apply(net), nnx.jit(apply)(net)], [expected] * 2)
+    net.train()
+    with pytest.raises(ValueError, match=r"changes .*count.*eval\(\)"):
+        apply(net)
+
+
+def test_on_a_gpu_an_empty_lookup_leaves_the_others_to_the_kernels(monkeypatch):
+    def loss(params, ids):
+        return params["a"][ids].sum() + params["b"][ids[:0]].sum()
+
+    with over_a_bus(monkeypatch) as moved:
+        opt, params = fnopt.sgd(1.0), fnopt.offload({name: jnp.zeros((ROWS, 2)) for name in "ab"}, "*")
+        params, _, _ = fnopt.train_step(loss, opt)(params, opt.init(params), np.array([2]))
+        assert np.flatnonzero(np.asarray(params["a"])).tolist() == [4, 5] and not np.asarray(params["b"]).any()
+        assert moved == {"fetch": [2], "store": [2]}
+
+
 def test_a_stack_of_tables():
     def loss(params, tokens):
         return jnp.sin(params["table"][np.arange(4)[:, None], tokens] @ params["w"]).sum()

@@ -95,7 +95,7 @@ def read(
     """As `read_rows`, and what was fetched of each table. Rows that are `known` are not fetched again."""
     sizes = [sum(lookup.ids.size for lookup in own) for own in lookups]
     moved = sum(min(size, len(table[0])) * _row_bytes(table, 1) for size, table in zip(sizes, tables))
-    if _has_bus() and all(sizes):
+    if _has_bus():
         ids = [[_clamped(x, len(table[0])) for x in own] for table, own in zip(tables, lookups)]
         fetched, places = zip(*map(_fetch, tables, ids, known))
         lookups = [[dataclasses.replace(x, ids=i) for x, i in zip(*pair)] for pair in zip(lookups, places)]
@@ -111,7 +111,8 @@ def _clamped(lookup: Lookup, num_rows: int) -> jax.Array:
 
 def _fetch(table: Table, ids: Sequence[jax.Array], known: Sequence[Fetched]) -> tuple[Fetched, list[jax.Array]]:
     """The distinct rows that some arrays of ids name, and where among them each id's row is."""
-    rows, places = grouping.distinct(jnp.concatenate([own.reshape(-1) for own in ids]), len(table[0]))
+    sizes, flat = [own.size for own in ids], jnp.concatenate([own.reshape(-1) for own in ids])
+    rows, places = grouping.distinct(flat if flat.size else jnp.full(1, -1, flat.dtype), len(table[0]))
     among = [grouping.search(earlier.ids, rows) for earlier in known]
 
     def block(position: int, array: jax.Array) -> jax.Array:
@@ -124,7 +125,7 @@ def _fetch(table: Table, ids: Sequence[jax.Array], known: Sequence[Fetched]) -> 
 
     # A narrow slot on the card would be copied if its gather were fused into the write.
     blocks = lax.optimization_barrier([block(*pair) for pair in enumerate(table)])
-    places = [x.reshape(own.shape) for x, own in zip(lax.split(places, [own.size for own in ids]), ids)]
+    places = [x.reshape(own.shape) for x, own in zip(lax.split(places[: flat.size], sizes), ids)]
     return Fetched(rows, blocks, len(rows), len(table)), places
 
 
@@ -138,7 +139,7 @@ def staged(table: Table, grad: RowGradient) -> RowGradient:
         is_known = sum(x.size for x in grad.fetched if position < x.arrays)
         moved += min(size, max(grad.size - is_known, 0)) * _row_bytes([array], leading)
     terms, places, rows = _noted(grad.terms, moved, 0), None, None
-    if _has_bus() and grad.size:
+    if _has_bus():
         ids = jax.tree.leaves(([term.ids for term in terms], grad.idle))
         rows, places = _fetch([_by_row(array, leading) for array in table], ids, grad.fetched)
     return dataclasses.replace(grad, terms=terms, fetched=(), staged=(rows, places))
@@ -149,7 +150,7 @@ def update(
 ) -> Results:
     """As `update_rows`."""
     grads = list(map(staged, tables, grads))
-    if _has_bus() and all(grad.size for grad in grads):
+    if _has_bus():
         results = _update_staged(program, tables, grads, should_step)
     else:
         plain = [dataclasses.replace(grad, staged=None) for grad in grads]
