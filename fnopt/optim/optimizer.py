@@ -251,7 +251,7 @@ class Optimizer(Displayable):
     def settled(self, params: PyTree, state: State) -> PyTree:
         """The parameters up to date, for evaluating, exporting or keeping as the best so far. No slot is copied.
 
-        They are new arrays, so they stay valid when the next step consumes `params`.
+        They are new arrays, so they stay valid when the next step donates `params`.
         """
         with self._handover.lending(params, state) as stored:
             return self._jitted_settled(*stored)
@@ -268,14 +268,17 @@ class Optimizer(Displayable):
     ) -> tuple[PyTree, State]:
         """Set some rows of a table, and make their slots, averages and pending idle steps those of new rows.
 
-        It works in place, so like a training step it uses up those tables and their slots. It works under `jit`.
+        It works in place, so like a training step it donates those tables and their slots. It works under `jit`.
+        Frozen rows are set too, and the gradients that `accumulate` has collected for the rows are dropped.
 
         Args:
             params: The parameters.
             state: Their state.
             path: The table's path, or a pattern for several tables that share the ids.
-            ids: The rows, such as `fresh` from `Vocabulary.assign`. Negative ids are skipped.
+            ids: The rows, such as `fresh` from `Vocabulary.assign`. Negative ids are skipped, and of a repeated one
+                the last counts. One past the end raises, except under `jit`, where it is skipped.
             values: A number, one row, a row for each id, or an initializer, which is asked for one row at a time.
+                Its key is made from `key`, the path and the row, so the values do not depend on the batch.
             key: The random key for an initializer.
         """
         return self._reset_rows(params, state, path, ids, values, key)
@@ -372,6 +375,7 @@ class Optimizer(Displayable):
     def check(self, state: State) -> None:
         """Raise `FloatingPointError`, naming the first bad path, if any gradient so far was non-finite.
 
+        Raise `IndexError` if a step was skipped for an id past the end of a table.
         It runs on the host and reads every slot, so call it now and then rather than at each step.
         """
         self._check_stages(state, "check")

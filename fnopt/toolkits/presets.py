@@ -107,7 +107,7 @@ def dynet(
         sparse: Whether the rule leaves alone the rows that a step did not look up.
         average: `{"kind": "exponential", "beta": 0.99, "every": 1}`, `{"kind": "cumulative"}`, or a stage
             from `fnopt.average`. DyNet does not debias by default: read it with `debias=False` to match.
-        lag: As for `exact`, which decay and `sparse=False` use.
+        lag: As for `exact`, which decay and `sparse=False` use, and for the average.
         **hyperparameters: By DyNet's names: `learning_rate`, `momentum`, `eps`, `rho`, `beta1`, `beta2`,
             `learning_rate_min`, `learning_rate_max`, `step_size` and `gamma`.
 
