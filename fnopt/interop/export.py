@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fnopt.optim.ledger import Ledgers
 from fnopt.optim.log import Log
 from fnopt.optim.state import State
 from fnopt.params.packed import Layout, Packed, Slot
@@ -56,6 +57,7 @@ def _decode_layout(encoded: Any) -> Layout:
 
 
 jax.export.register_namedtuple_serialization(State, serialized_name="fnopt.State")
+_register(Ledgers, "Ledgers", list, tuple)
 _register(Log, "Log", list, tuple)
 _register(Params, "Params", list, tuple)
 _register(Packed, "Packed", _encode_layout, _decode_layout)

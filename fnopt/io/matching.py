@@ -10,7 +10,9 @@ import numpy as np
 from fnopt import jax_internals
 from fnopt.formats.contents import Contents, FormatError
 from fnopt.io import leaves
-from fnopt.optim.log import Log, is_history
+from fnopt.optim.ledger import Ledgers
+from fnopt.optim.log import Log, is_history, terms
+from fnopt.optim.migrating import Migrating
 from fnopt.params import paths
 from fnopt.params.packed import Opened, Packed, open_packed
 
@@ -18,12 +20,17 @@ _SHOWN = 20
 
 
 def with_stored_logs(like: Any, contents: Contents) -> Any:
-    """`like`, with the keys that the file's run gave each state's log. `contents` gains those that it predates."""
-    nodes, structure = paths.flatten(like, stop=lambda node: isinstance(node, Log) or leaves.is_packed_arrays(node))
+    """`like`, with the keys that the file's run gave each state's log. `contents` gains what it predates."""
+    nodes, structure = paths.flatten(like, stop=lambda x: isinstance(x, Migrating) or leaves.is_packed_arrays(x))
     logs = {path: node for path, node in nodes.items() if isinstance(node, Log)}
     for path, log in logs.items():
         prefix = f"{path}/" if path else ""
         stored = {name.removeprefix(prefix): x for name, x in contents.arrays.items() if name.startswith(prefix)}
+        ledgers = nodes.get(where := path.removesuffix("log") + "ledgers")
+        if stored and "made_by" not in stored and isinstance(ledgers, Ledgers):
+            present = {table: None for table in ledgers if f"{where}/{table}/clock" in contents.arrays}
+            for table, ledger in ledgers.completed(present, "frozen_rows" in terms(log)).items():
+                contents.arrays.update({f"{where}/{table}/{key}": x for key, x in paths.arrays(ledger).items()})
         if stored:
             stored = log.completed(stored)
             contents.arrays.update({prefix + key: array for key, array in stored.items()})

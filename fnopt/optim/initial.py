@@ -68,7 +68,7 @@ def initial_state(plan: Plan, params: Arrays, old: State | None) -> State:
 def _carry_over(plan: Plan, params: Arrays, old: State) -> State:
     """A new state, with whatever of `old` still matches by stage name and path."""
     new = fresh(plan, params)
-    stages, slots, new_ledgers = {}, {}, dict(new.ledgers)
+    stages, slots, new_ledgers = {}, {}, {}
     for label, stage in plan.stages.items():
         stages[label] = _merge(new.stages[label], _old_shared(label, new, old))
         if stage.corrects_bias and _fresh_paths(label, new, old) == list(new.slots[label]):
@@ -82,7 +82,9 @@ def _carry_over(plan: Plan, params: Arrays, old: State) -> State:
             new_ledgers[path] = ledgers.carried_over(plan.leaves[path], old.ledgers[path])
     kept = {key: old.log[key] for key in (*COUNTERS, "collected_every") if key in old.log}
     log = Log(_merge(new.log, kept)) | _late_leaves(plan, new, old)
-    return jax.tree.map(jnp.copy, State(jnp.asarray(old.step, jnp.int32), stages, slots, new_ledgers, log))
+    return jax.tree.map(
+        jnp.copy, State(jnp.asarray(old.step, jnp.int32), stages, slots, new.ledgers | new_ledgers, log)
+    )
 
 
 def _may_be_set(count: Any) -> bool:

@@ -22,6 +22,7 @@ from fnopt.engine import views
 from fnopt.engine.indexing import along_rows, take_entries
 from fnopt.optim.counts import elapsed, ticked
 from fnopt.optim.hyper import Scalar, checksum
+from fnopt.optim.migrating import Migrating
 from fnopt.optim.plan import Leaf
 from fnopt.optim.stage import Context, Fade, Idle, Slots
 from fnopt.params.paths import wide_dtype
@@ -48,6 +49,28 @@ class Ledger(TypedDict):
     """The moving average of `moves`, by the label of each averaging stage."""
     fades: NotRequired[Slots]
     """For each slot whose `Idle.fade` follows a schedule, the product of its values, for each entry of the ring."""
+
+
+class Ledgers(Migrating):
+    """The ledgers by path. A release stepped some of these tables densely, and so stored them up to date."""
+
+    def completed(self, stored: Mapping[str, Any], may_freeze: bool = True) -> dict[str, Any]:
+        def emptied(path: str, like: Ledger) -> Ledger:
+            ledger = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), like)
+            if may_freeze and isinstance(like["stamp"], jax.ShapeDtypeStruct):
+                raise ValueError(
+                    f"{path!r} was stored without a ledger, and shapes alone do not show which of its rows are frozen. "
+                    "Restore it with `opt.init(params)` as the target."
+                )
+            stamp = np.minimum(like["stamp"], 0) if may_freeze else ledger["stamp"]
+            return ledger | {"stamp": stamp, "anchor": ledger["anchor"] + 1}
+
+        return {path: emptied(path, like) for path, like in self.items() if path not in stored} | dict(stored)
+
+
+def by_path(found: dict[str, Ledger]) -> dict[str, Ledger]:
+    """As `State.ledgers`. An empty one is a plain dict, which costs a call less to flatten."""
+    return Ledgers(found) if found else {}
 
 
 class Missed(NamedTuple):

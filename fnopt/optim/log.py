@@ -3,10 +3,9 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import jax
 import numpy as np
 
-from fnopt.params.serializable import FlaxSerializable
+from fnopt.optim.migrating import Migrating
 
 _IN_EVERY_RELEASE = ("rows_updated", "nonfinite", "first_bad_path", "first_bad_step")
 COUNTERS = (*_IN_EVERY_RELEASE, "bad_ids", "first_bad_id", "first_bad_id_path")
@@ -27,8 +26,7 @@ def terms(keys: Iterable[str]) -> dict[str, str]:
     return {name: value for name, _, value in parts}
 
 
-@jax.tree_util.register_pytree_with_keys_class
-class Log(dict[str, jax.Array], metaclass=FlaxSerializable):
+class Log(Migrating):
     """A dict of int32 arrays, with the `COUNTERS` behind `info` and `check` and the keys below. 0 stands for unknown.
 
     | Key | Meaning |
@@ -47,27 +45,3 @@ class Log(dict[str, jax.Array], metaclass=FlaxSerializable):
         """The entries of a stored log, with zeros for those of this one that its release did not have."""
         new = () if "made_by" in stored else self.keys() - _IN_EVERY_RELEASE
         return {key: np.zeros(np.shape(self[key]), np.int32) for key in new} | dict(stored)
-
-    def __or__(self, other: Any) -> "Log":  # pyright: ignore[reportIncompatibleMethodOverride]
-        return Log({**self, **other})
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Log, (dict(self),)
-
-    def _to_state_dict(self) -> dict[str, Any]:
-        return dict(self)
-
-    def _from_state_dict(self, stored: Mapping[str, Any]) -> "Log":
-        return Log(self.completed(stored))
-
-    def tree_flatten(self) -> tuple[Iterable[Any], tuple[str, ...]]:
-        keys = tuple(sorted(self))
-        return [self[key] for key in keys], keys
-
-    def tree_flatten_with_keys(self) -> tuple[Iterable[Any], tuple[str, ...]]:
-        leaves, keys = self.tree_flatten()
-        return list(zip(map(jax.tree_util.DictKey, keys), leaves)), keys
-
-    @classmethod
-    def tree_unflatten(cls, keys: tuple[str, ...], leaves: Iterable[Any]) -> "Log":
-        return cls(zip(keys, leaves))

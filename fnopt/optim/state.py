@@ -90,7 +90,7 @@ def fresh(plan: Plan, params: Arrays) -> State:
             else plan.stage_on(label, path).init(path, scope)
             for path in scope.params
         }
-    pending = {path: ledgers.empty(leaf) for path, leaf in plan.leaves.items() if leaf.has_ledger}
+    pending = ledgers.by_path({path: ledgers.empty(leaf) for path, leaf in plan.leaves.items() if leaf.has_ledger})
     log = dict.fromkeys([*COUNTERS, *(f"{name}={value}" for name, value in _terms(plan).items())], 0)
     log |= {"made_by": made_by(plan.stages)} | ({"collected_every": 0} if plan.outer else {})
     log = Log({key: jnp.array(value, jnp.int32) for key, value in log.items()} | idle_under(plan))
@@ -192,7 +192,7 @@ def split_leaf(leaf: Leaf, params: Arrays, state: State) -> tuple[Block, LeafSta
 
 def merge_leaves(params: Arrays, state: State, parts: dict[str, tuple[Block, LeafState]]) -> tuple[Arrays, State]:
     """The inverse of `split_leaf`, for any number of leaves."""
-    params, pending = dict(params), dict(state.ledgers)
+    params, pending = dict(params), {}
     slots = {label: dict(by_path) for label, by_path in state.slots.items()}
     for path, (block, leaf_state) in parts.items():
         params[path] = _as_weak_as(block.param, params[path])
@@ -202,7 +202,7 @@ def merge_leaves(params: Arrays, state: State, parts: dict[str, tuple[Block, Lea
                 slots[label][path] = row_slots | scalars
         if leaf_state.ledger is not None and block.stamp is not None:
             pending[path] = {**leaf_state.ledger, "stamp": block.stamp}
-    return params, state._replace(slots=slots, ledgers=pending)
+    return params, state._replace(slots=slots, ledgers=state.ledgers | pending)
 
 
 def _as_weak_as(new: jax.Array, old: jax.Array) -> jax.Array:

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from fnopt.engine import pieces
 from fnopt.engine.indexing import along_rows, in_range, take_entries
+from fnopt.optim import ledger as ledgers
 from fnopt.optim.log import Log, terms
 from fnopt.optim.plan import Leaf, Plan
 from fnopt.optim.sharding import created_on, placement, state_shardings
@@ -238,4 +239,4 @@ def _with_new_ledgers(plan: Plan, tables: set[str], arrays: Arrays, state: State
     new, log = created_on(shardings and part(shardings), lambda arrays: part(fresh(plan, arrays)))(arrays)
     kept = {key: x for key, x in state.log.items() if key not in described(state.log)}
     others = {path: x for path, x in state.ledgers.items() if path not in tables}
-    return state._replace(ledgers=others | new, log=Log(kept | log))
+    return state._replace(ledgers=ledgers.by_path(others | new), log=Log(kept | log))

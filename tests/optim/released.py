@@ -14,24 +14,26 @@ import numpy as np
 import fnopt
 
 FOLDER = Path(__file__).parents[1] / "data" / "states"
-ROWS = 256
+ROWS, TABLES = 256, ("table", "grid")
 
 
 def optimizer():
-    rules = fnopt.by_path({"table": fnopt.exact(fnopt.adamw(0.1, weight_decay=0.1)), "bias": fnopt.sgd(0.1)})
+    table = fnopt.exact(fnopt.adamw(0.1, weight_decay=0.1))
+    grid = fnopt.exact(fnopt.adamw(0.1, 0.9, 0.99, 1e-15, 1e-15, weight_decay=0.1, name="ngp"), warn=False)
+    rules = fnopt.by_path({"table": table, "grid": grid, "bias": fnopt.sgd(0.1)})  # Releases gave `grid` no ledger.
     opt = fnopt.skip_nonfinite(fnopt.chain(fnopt.clip_by_global_norm(20.0), rules, fnopt.average(0.9)))
-    return fnopt.freeze(opt, "table", rows=np.arange(ROWS) == 0)
+    return fnopt.freeze(opt, TABLES, rows=np.arange(ROWS) == 0)
 
 
 def start():
-    params = {"table": jnp.ones((ROWS, 256), jnp.float32), "bias": jnp.zeros(2, jnp.float32)}
+    params = {path: jnp.ones((ROWS, 256), jnp.float32) for path in TABLES} | {"bias": jnp.zeros(2, jnp.float32)}
     return {"params": params, "state": optimizer().init(params)}
 
 
 def stepped(opt, params, state, rows):
     for row in rows:
-        grads = {"table": fnopt.Rows(np.array([row]), np.full((1, 256), row, "f"), ROWS), "bias": jnp.ones(2)}
-        params, state = opt.update(params, grads, state)
+        grad = fnopt.Rows(np.array([row]), np.full((1, 256), row, "f"), ROWS)
+        params, state = opt.update(params, dict.fromkeys(TABLES, grad) | {"bias": jnp.ones(2)}, state)
     return params, state
 
 
@@ -39,7 +41,7 @@ def outcome(opt, params, state):
     """What the rest of the run gives."""
     params, state = stepped(opt, params, state, [2, 4, 1])
     found = opt.settle(params, state)[0], opt.averaged(params, state)
-    return np.array([np.append(np.asarray(x["table"])[:8, 0], x["bias"]) for x in found])
+    return np.array([np.append(np.asarray(x[path])[:8, 0], x["bias"]) for x in found for path in TABLES])
 
 
 def write(release):
