@@ -12,10 +12,8 @@ from typing import Any
 class FlaxSerializable(abc.ABCMeta):
     """The metaclass of a class that has `_to_state_dict(self)` and `_from_state_dict(self, stored)`."""
 
-    _is_registered = False
-
     def __hash__(cls: Any) -> int:
-        if not cls._is_registered:
+        if "_is_registered" not in vars(cls):  # A subclass needs an entry of its own.
             register = getattr(sys.modules.get("flax.serialization"), "register_serialization_state", None)
             if register is not None:
                 cls._is_registered = True  # First, since registering hashes the class too.

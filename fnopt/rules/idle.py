@@ -134,6 +134,7 @@ def _shortest_series(b1s: Range, b2s: Range, outside: float) -> tuple[int, int] 
     """The fewest terms, and square roots, that are accurate for a row last written at step 1 and at a late one.
 
     A schedule is tried at both ends of its range. That of `b2` may also jump to the other after one idle step.
+    A stored ledger holds the series but does not say which it is, so the choice must not change between releases.
     """
     typical = _typical_age(b1s[1], b2s[0])
     if typical > 2000 or b2s[1] >= 1:
@@ -147,7 +148,8 @@ def _shortest_series(b1s: Range, b2s: Range, outside: float) -> tuple[int, int] 
     def distance(share: np.ndarray) -> np.ndarray:
         return (numerator / _growth(share, ratio, outside)).sum(axis=1)
 
-    tried = np.concatenate([np.logspace(-30, -2, 29), np.linspace(0.02, 1, 50), 1 - np.logspace(-5, -2, 4)])
+    near_one = 1 - np.logspace(-5, -2, 4) if outside < 1 else []  # Only `eps_root` bends the sum there.
+    tried = np.concatenate([np.logspace(-30, -2, 29), np.linspace(0.02, 1, 50), near_one])
     truth = distance(tried)
     for width, roots in itertools.product(_WIDTHS, range(4)):
         shares, to_series = _interpolation(width, roots)

@@ -184,6 +184,17 @@ def test_the_files_of_a_release_resume(release, restored, tmp_path):
     assert_close(released.outcome(released.optimizer(), **run), np.load(tmp_path / "outcome.npy"), atol=5e-7)
 
 
+def test_shapes_stand_for_a_missing_ledger_unless_rows_are_frozen(tmp_path):
+    shutil.unpack_archive(released.FOLDER / "b61d9f8.tar.xz", tmp_path, filter="data")
+    with pytest.raises(ValueError, match=r"'grid' was stored without a ledger.*opt.init\(params\)"):
+        restored_by_fnopt(tmp_path, jax.eval_shape(released.start))
+
+    state = fnopt.exact(fnopt.adam(0.1, eps_root=1e-8)).init(jnp.zeros(ROWS))
+    log = {key: state.log[key] for key in ("rows_updated", "nonfinite", "first_bad_path", "first_bad_step")}
+    fnopt.save(tmp_path / "run.safetensors", state._replace(ledgers={}, log=log))
+    assert_same_bits(restored_by_fnopt(tmp_path, jax.eval_shape(lambda: state)).ledgers, state.ledgers)
+
+
 def test_todays_state_goes_through_flax_and_orbax(tmp_path):
     serialization, ocp = pytest.importorskip("flax.serialization"), pytest.importorskip("orbax.checkpoint")
     state = released.start()["state"]
