@@ -33,6 +33,7 @@ _MOMENTS = {
     "lion": {"ScaleByLionState"},
     "adagrad": {"ScaleByRssState"},
     "adadelta": {"ScaleByAdaDeltaState"},
+    "muon": {"MuonState", *_ADAM},
     "rmsprop": _RMS,
     "sgd": set(),
 }
@@ -190,7 +191,7 @@ def _rule(label: str, stage: Stage, layout: dict[str, Arrays], parts: list[_Part
         slots[path] = own = {}
         if wanted := like.keys() - {"velocity"} if stage.kind in _MOMENTS else like.keys():
             sources.append(part := _claim(label, _MOMENTS.get(stage.kind, ()), path, parts))
-            fields = {_SLOTS.get(field, field): field for field in part.fields if field != "count"}
+            fields = {_SLOTS.get(field, field): field for field in part.fields if field not in ("count", "ns_coeffs")}
             if fields.keys() != wanted or (stage.corrects_bias and "count" not in part.fields):
                 needs = sorted(wanted) + ["count"] * stage.corrects_bias
                 raise ValueError(f"{label!r} needs {needs}, but {part} has {list(part.fields)}. {_CURE}")

@@ -51,6 +51,7 @@ PAIRS = {
     "rmsprop": both("rmsprop", RATE, 0.9, 1e-2, centered=True, momentum=0.5, bias_correction=True),
     "adadelta": both("adadelta", 1.0),
     "lion": both("lion", RATE),
+    "muon": (optax.contrib.muon(RATE), fnopt.muon(RATE)),
     "momentum after the rate": (
         optax.chain(optax.sgd(RATE), optax.trace(0.9)),
         fnopt.exact(fnopt.sgd(RATE, 0.9, lr_in_velocity=True)),
