@@ -123,7 +123,7 @@ class NNXOptimizer(nnx.Pytree):
                 types = jax.eval_shape(lambda: loss(trained[0], nnx.State({}), *args, **kwargs)[1].value)
                 written = {path for path, _ in nnx.to_flat_state(types)}
                 changing = nnx.state(nodes, lambda path, _: path in written)
-            value_and_grad_fn = self.opt._value_and_grad(
+            value_and_grad_fn = self.opt._programs.value_and_grad(
                 dataclasses.replace(derivative, loss=loss, carry=microbatches > 1)
             )
             (value, (changed, aux)), grads = value_and_grad_fn(trained[0], self.state, changing, *args, **kwargs)

@@ -63,7 +63,7 @@ class NumPyroOptimizer(_NumPyroOptim):
 
     def update(self, g: PyTree, state: OptimState, value: Any = None) -> OptimState:
         count, (params, own) = state
-        extra = {"value": value} if value is not None and self.opt._has_optax else {}
+        extra = {"value": value} if value is not None and self.opt._programs.has_optax else {}
         return count + 1, self.opt.update(params, g, own, **extra)
 
     def eval_and_update(

@@ -56,7 +56,7 @@ class _Adapter:
             )
         if isinstance(state, State) and not any(state.slots.values()) and _is_empty(params):
             return jax.tree.map(jnp.zeros_like, params), state
-        return self._step(params, state, to_dense(updates), **(extra if self._opt._has_optax else {}))
+        return self._step(params, state, to_dense(updates), **(extra if self._opt._programs.has_optax else {}))
 
     def __reduce__(self) -> tuple[object, ...]:
         return _Adapter, (self._opt,)

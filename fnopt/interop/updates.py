@@ -28,8 +28,8 @@ def updates_of(
     opt: Optimizer, _: object, params: PyTree, state: State, grads: PyTree, /, **extra: Any
 ) -> tuple[PyTree, State]:
     """As `opt.update` under a trace, but with updates in place of the new parameters."""
-    planned = opt._plan_for_state(params, state, "update")
-    given = opt._leaf_gradients(planned, state, by_leaf(planned.plan, grads))
+    planned = opt._programs.plan_for_state(params, state, "update")
+    given = opt._programs.leaf_gradients(planned, state, by_leaf(planned.plan, grads))
     slots = {label: dict(by_path) for label, by_path in state.slots.items()}
     leaves = {path: _recording(leaf) for path, leaf in planned.plan.leaves.items()}
     for path, leaf in leaves.items():
@@ -40,7 +40,7 @@ def updates_of(
                 _REPLACED: jnp.zeros_like(array, bool),
             }
     planned = planned._replace(plan=dataclasses.replace(planned.plan, leaves=leaves))
-    new, state = opt._apply(planned, state._replace(slots=slots), given, extra)
+    new, state = opt._programs.apply(planned, state._replace(slots=slots), given, extra)
 
     after = paths.flatten(new)[0]
     updates = {path: _difference(after[path], old) for path, old in planned.leaves.items()}

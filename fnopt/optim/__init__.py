@@ -7,6 +7,7 @@ Start with `stage`, the protocol of every rule and stage, and then follow one st
     state, initial       lay out the state, and create it
     gradients            chooses whether a leaf is stepped whole or by rows
     step, leaf           step all the leaves, and one leaf
+    programs             compiles them for the methods of `Optimizer`
     train                joins the loss, its gradient and the step in `train_step`
 
 The other modules each add one feature, such as `ledger` for `exact` and `accumulator` for `accumulate`.

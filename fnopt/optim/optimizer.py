@@ -1,9 +1,8 @@
 """`Optimizer`: what every rule, stage and combinator returns."""
 
 import functools
-import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import jax
 import jax.core
@@ -11,37 +10,24 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fnopt import jax_internals
-from fnopt.engine.backends import choice
-from fnopt.engine.mesh import auto_partitioned, mesh_of, shard_axes
-from fnopt.engine.program import RowGradient
-from fnopt.optim import accumulation, gradients, health, members, nodes, pending, stacked, step, takeover, taking
+from fnopt.optim import health, members, nodes, pending, stacked, takeover, taking
 from fnopt.optim.assignment import check_assignment
-from fnopt.optim.handover import Handover, is_behind
+from fnopt.optim.handover import is_behind
 from fnopt.optim.hyper import Scalar, number
-from fnopt.optim.in_place import InPlace, Writes
 from fnopt.optim.initial import as_state, initial_state
-from fnopt.optim.lagging import lagging
-from fnopt.optim.objective import OBJECTIVE, Objective
 from fnopt.optim.optax_stage import OptaxStage
 from fnopt.optim.partitioned import partitioned
-from fnopt.optim.plan import Leaf, Plan, make_plan
-from fnopt.optim.reset import NewValues, ResetRows
+from fnopt.optim.programs import Programs
+from fnopt.optim.reset import NewValues
 from fnopt.optim.sharding import state_shardings
-from fnopt.optim.stage import Averaging, ExtraArgs, Metrics, Shared, Stage
-from fnopt.optim.state import State, check_layout, fresh, is_stepped_by_another, require_state, stepped_by
+from fnopt.optim.stage import Averaging, Stage
+from fnopt.optim.state import State, fresh, require_state
 from fnopt.params import interrupts, paths
 from fnopt.params.displayable import Displayable
 from fnopt.params.pages import prefer_huge_pages
 from fnopt.params.paths import Arrays, Pattern, PyTree
-from fnopt.params.static import Jitted
 from fnopt.params.vocabulary.vocabulary import Vocabulary, assigning
-from fnopt.params.warning import warn
-from fnopt.sparse.derivative import Derivative, Setting
-from fnopt.sparse.derive import Derived
-from fnopt.sparse.grad import with_float_arrays
-from fnopt.sparse.reading import Source
-from fnopt.sparse.reuse import Retraced
+from fnopt.sparse.derivative import Derivative
 
 _OPTAX_ORDER = (
     "update expected the state from `init` last, but the second argument is the state, as in Optax's order, "
@@ -49,44 +35,6 @@ _OPTAX_ORDER = (
     "use fnopt.interop.NNXOptimizer in place of nnx.Optimizer, or fnopt.interop.TrainState in place of Flax's. "
     "fnopt.to_optax(opt) suits any code that expects Optax, but is dense."
 )
-
-
-class PlannedParams(NamedTuple):
-    """Some parameters, flattened, with an optimizer's plan for them."""
-
-    plan: Plan
-    leaves: Arrays
-    """Every leaf, by path."""
-    arrays: Arrays
-    """The leaves that are trained."""
-
-    def tree(self, arrays: Arrays) -> PyTree:
-        """The parameters, with `arrays` in place of the trained ones."""
-        return paths.unflatten(self.plan.structure, self.leaves | arrays)
-
-    def setting(self, state: State) -> Setting:
-        """How to read the parameters up to date, and the present loss scale if there is one."""
-        label = self.plan.loss_scale_label
-        return Setting(
-            lagging(self.plan, self.arrays, state), (), None if label is None else state.stages[label]["scale"]
-        )
-
-    def moved(self, arrays: Arrays, lagging: Mapping[str, Source]) -> PyTree:
-        """As `tree`, with each of `arrays` in its parameter's dtype, and the `lagging` tables up to date."""
-        current = {path: table.whole() for path, table in lagging.items()}
-        return self.tree(current | {path: x.astype(self.plan.leaves[path].dtype) for path, x in arrays.items()})
-
-    def read(self, operation: Callable[..., Arrays], params: PyTree, state: State) -> PyTree:
-        """Apply an operation of `step` that returns a new array for each in `params`, trained or not."""
-        everything = paths.arrays(params)
-        return self.tree(auto_partitioned(functools.partial(operation, self.plan), everything)(everything, state))
-
-    def run(self, operation: Callable[..., tuple[Arrays, State]], state: State, *args: PyTree) -> tuple[PyTree, State]:
-        """Apply an operation of `step` that returns new arrays and a new state."""
-        arrays, state = auto_partitioned(functools.partial(operation, self.plan), (self.arrays, state))(
-            self.arrays, state, *args
-        )
-        return self.tree(arrays), state
 
 
 class Optimizer(Displayable):
@@ -103,10 +51,9 @@ class Optimizer(Displayable):
     """
 
     _node: nodes.Node
-    _warned: set[Hashable]
 
     def __init__(self, node: nodes.Node) -> None:
-        self.__dict__.update(_node=node, _warned=set())
+        self.__dict__.update(_node=node)
 
     def init(self, params: PyTree, keep: PyTree = None) -> State:
         """A new state for `params`, which may be any pytree. Slots are sharded like their parameter.
@@ -122,7 +69,7 @@ class Optimizer(Displayable):
                 store what Adam does, such as LAMB. A part that has no counterpart on either side raises.
         """
         paths.refuse_hidden_arrays(params)
-        planned = self._plan(params)
+        planned = self._programs.plan(params)
         if takeover.is_optax_state(keep):
             keep = takeover.taken_over(planned.plan, planned.arrays, keep)
         state = initial_state(planned.plan, planned.arrays, None if keep is None else as_state(keep))
@@ -136,7 +83,7 @@ class Optimizer(Displayable):
             params: The parameters, or their shapes.
             shardings: A `NamedSharding` at each of their paths, as Flax's `get_sharding` and `get_named_sharding` give.
         """
-        planned, given = self._plan(params), paths.flatten(shardings)[0]
+        planned, given = self._programs.plan(params), paths.flatten(shardings)[0]
         if missing := [path for path in planned.arrays if not isinstance(given.get(path), jax.NamedSharding)]:
             raise ValueError(
                 f"state_shardings has no NamedSharding for {paths.listing(missing)}. Give one at the path of each "
@@ -158,11 +105,11 @@ class Optimizer(Displayable):
             state: From `init` or the step before.
             **extra: Passed to Optax members, such as `value=loss`.
         """
-        if extra and not self._has_optax:
+        if extra and not self._programs.has_optax:
             raise TypeError(f"update got {paths.listing(extra)}, but only Optax members take extra arguments.")
         if isinstance(grads, State):
             raise TypeError(_OPTAX_ORDER)
-        return self._jitted_update(params, state, grads, **extra)
+        return self._programs.update(params, state, grads, **extra)
 
     @interrupts.postponed
     def flush(self, params: PyTree, state: State, *, donate: bool = False, **extra: object) -> tuple[PyTree, State]:
@@ -174,7 +121,7 @@ class Optimizer(Displayable):
         self._check_stages(state, "flush")
         if not any(stage.phase == "accumulate" for stage in self._stages.values()):
             return params, state
-        return _on_huge_pages(self._jitted_flush[bool(donate)](params, state, **extra))
+        return _on_huge_pages(self._programs.flush[bool(donate)](params, state, **extra))
 
     def info(self, state: State, *, wait: bool = True, **metrics: PyTree) -> dict[str, Any]:
         """What is worth logging, and any `metrics` such as `loss=loss`, as a flat dict of numbers for pandas or JSON.
@@ -197,7 +144,7 @@ class Optimizer(Displayable):
         | `rows_updated` | Distinct rows that the last step's `Rows` named. Plain `sgd` counts each id |
         """
         self._check_stages(state, "info")
-        found = self._jitted_info(state.step, state.log, {x: members.shared_of(state, x) for x in self._stages})
+        found = self._programs.info(state.step, state.log, {x: members.shared_of(state, x) for x in self._stages})
         return _as_numbers(found | metrics) if wait else found | metrics
 
     def set_lr(
@@ -234,7 +181,7 @@ class Optimizer(Displayable):
 
         An Optax rule starts over entirely, with any schedule inside it.
         """
-        return _on_huge_pages(self._jitted_restart(params, state))
+        return _on_huge_pages(self._programs.restart(params, state))
 
     @interrupts.postponed
     def settle(self, params: PyTree, state: State, *, donate: bool = False) -> tuple[PyTree, State]:
@@ -243,18 +190,18 @@ class Optimizer(Displayable):
         It is idempotent, does not change where training goes, and without `exact` only updates averages. With
         `donate` it works in place, and the old `params` and `state` cannot be read afterwards.
         """
-        if isinstance(state, State) and not state.ledgers and not self._handover.has_average:
+        if isinstance(state, State) and not state.ledgers and not self._programs.handover.has_average:
             self._check_stages(state, "settle")
             return params, state
-        return _on_huge_pages((self._donating_settle if donate else self._jitted_settle)(params, state))
+        return _on_huge_pages(self._programs.settle[bool(donate)](params, state))
 
     def settled(self, params: PyTree, state: State) -> PyTree:
         """The parameters up to date, for evaluating, exporting or keeping as the best so far. No slot is copied.
 
         They are new arrays, so they stay valid when the next step donates `params`.
         """
-        with self._handover.lending(params, state) as stored:
-            return self._jitted_settled(*stored)
+        with self._programs.handover.lending(params, state) as stored:
+            return self._programs.settled(*stored)
 
     @interrupts.postponed
     def reset_rows(
@@ -281,7 +228,7 @@ class Optimizer(Displayable):
                 Its key is made from `key`, the path and the row, so the values do not depend on the batch.
             key: The random key for an initializer.
         """
-        return self._reset_rows(params, state, path, ids, values, key)
+        return self._programs.reset_rows(params, state, path, ids, values, key)
 
     @interrupts.postponed
     def assign_rows(
@@ -330,12 +277,12 @@ class Optimizer(Displayable):
         >>> params["w"].tolist(), state.slots["sgd"]["w"]["velocity"].tolist()
         ([-3.0, -3.0], [3.0, 3.0])
         """
-        state = self._handover.accept(params, state)
-        self._plan_for_state(params, state, "take_rows")
+        state = self._programs.handover.accept(params, state)
+        self._programs.plan_for_state(params, state, "take_rows")
         own = (state.ledgers[table] for table in paths.match(path, paths.flatten(params)[0]) if table in state.ledgers)
         if any(is_behind(ledger) is not False for ledger in own):
             params, state = self.settle(params, state)
-        return _on_huge_pages(taking.take_rows(functools.partial(make_plan, self._node), params, state, path, ids))
+        return _on_huge_pages(taking.take_rows(self._programs.make_plan, params, state, path, ids))
 
     def averaged(self, params: PyTree, state: State, debias: bool = True, stage: str | None = None) -> PyTree:
         """New arrays that hold the moving average, or the present value where there is none yet.
@@ -353,8 +300,8 @@ class Optimizer(Displayable):
             x for x, own in self._stages.items() if isinstance(own, Averaging) or members.is_schedule_free(state, x)
         ]
         labels = self._select_labels(stage, found, "average")
-        with self._handover.lending(params, state) as stored:
-            return self._jitted_averaged(*stored, tuple(labels), bool(debias))
+        with self._programs.handover.lending(params, state) as stored:
+            return self._programs.averaged(*stored, tuple(labels), bool(debias))
 
     def optax_state(self, params: PyTree, state: State, stage: str | None = None) -> PyTree:
         """The state of an Optax member as Optax lays it out, for `optax.tree.get` and the like.
@@ -366,7 +313,7 @@ class Optimizer(Displayable):
         >>> optax.tree.get(opt.optax_state(*opt.update(w, jnp.ones(1), opt.init(w))), "trace").tolist()
         [1.0]
         """
-        planned = self._plan_for_state(params, state, "optax_state")
+        planned = self._programs.plan_for_state(params, state, "optax_state")
         found = [label for label, own in self._stages.items() if isinstance(own, OptaxStage)]
         if len(labels := self._select_labels(stage, found, "Optax member")) > 1:
             raise ValueError(f"The optimizer has the Optax members {paths.listing(labels)}. Choose one with stage=.")
@@ -379,7 +326,7 @@ class Optimizer(Displayable):
         It runs on the host and reads every slot, so call it now and then rather than at each step.
         """
         self._check_stages(state, "check")
-        with self._handover.owner.lock:
+        with self._programs.handover.owner.lock:
             check = functools.partial(health.check, stages=self._stages)
             stacked.check_each(check, jax.tree.map(pending.as_stored, state))
 
@@ -397,85 +344,7 @@ class Optimizer(Displayable):
         Under `exact` only this and `train_step` leave the other rows as they are. Under
         `loss_scale` only those two scale the loss. The loss and the gradients come back unscaled.
         """
-        return self._value_and_grad(Derivative(f, argnums, has_aux, sparse, dense, microbatches))
-
-    def _value_and_grad(self, derivative: Derivative) -> Callable[..., tuple[PyTree, PyTree]]:
-        def compute(params: PyTree, state: State, /, *args: PyTree, **kwargs: PyTree) -> tuple[PyTree, PyTree]:
-            planned = self._plan_for_state(params, state, "The function from opt.value_and_grad")
-            return derivative.value_and_grad((params, *args), kwargs, planned.setting(state))
-
-        def wrapped(params: PyTree, state: State, /, *args: PyTree, **kwargs: PyTree) -> tuple[PyTree, PyTree]:
-            with self._handover.lending(params, state) as stored:
-                params, *rest = with_float_arrays((stored[0], *args), derivative.positions)
-                return Retraced(compute, max(derivative.positions) + 2)(params, stored[1], *rest, **kwargs)
-
-        return wrapped
-
-    def _plan(self, params: PyTree) -> PlannedParams:
-        plan, leaves = make_plan(self._node, params), paths.flatten(params)[0]
-        return PlannedParams(plan, leaves, {path: leaves[path] for path in plan.leaves})
-
-    def _plan_for_state(
-        self, params: PyTree, state: State, call: str, settled_first: set[str] | None = None
-    ) -> PlannedParams:
-        """As `_plan`, and raise unless `state` fits the plan. `call` names the caller in errors."""
-        require_state(state, call)
-        stacked.refuse(state, call)
-        planned = self._plan(params)
-        check_layout(planned.plan, planned.arrays, state)
-        return planned._replace(plan=planned.plan.with_history(state.log, settled_first))
-
-    def _leaf_gradients(
-        self, planned: PlannedParams, state: State, given: Mapping[str, Derived]
-    ) -> dict[str, gradients.LeafGradient]:
-        """The first half of `update`: give each gradient the form in which it is stepped."""
-        sparse = [path for path, grad in given.items() if isinstance(grad, RowGradient)]
-        self._warn_if_dense(planned.plan, sparse)
-        _warn_if_bfloat16_is_slow(planned.plan, state, sparse)
-
-        def converted(leaf: Leaf, grad: Derived, array: jax.Array) -> gradients.LeafGradient:
-            if planned.plan.outer:  # How to step is chosen later, for the mean.
-                return gradients.trained_part(leaf, grad, shard_axes(array))
-            return gradients.leaf_gradient(leaf, grad, array, state, shard_axes(array))
-
-        return {path: converted(planned.plan.leaves[path], grad, planned.arrays[path]) for path, grad in given.items()}
-
-    def _apply(self, planned: PlannedParams, state: State, given: Arrays, extra: ExtraArgs) -> tuple[PyTree, State]:
-        """The second half of `update`. Functions among `extra` are closed over, since they cannot be traced."""
-        statics = {key: value for key, value in extra.items() if callable(value)}
-        if self._has_optax:
-            whole = functools.partial(planned.moved, lagging=planned.setting(state).lagging)
-            statics[OBJECTIVE] = Objective(whole, extra.get(OBJECTIVE), bool(planned.plan.outer))
-        axes = {path: shard_axes(array) for path, array in planned.arrays.items() if planned.plan.outer}
-
-        def update(plan: Plan, arrays: Arrays, state: State, given: Arrays, traced: ExtraArgs) -> tuple[Arrays, State]:
-            if plan.outer:
-                return accumulation.update(plan, arrays, state, given, {**traced, **statics}, axes)
-            return step.update(plan, arrays, state, given, {**traced, **statics})
-
-        params, state = planned.run(update, state, given, {key: extra[key] for key in extra.keys() - statics.keys()})
-        return params, state._replace(log=stepped_by(self._stages, state.log))
-
-    def _step(
-        self, planned: PlannedParams, state: State, grads: Mapping[str, Derived], extra: ExtraArgs
-    ) -> tuple[PyTree, State, Writes]:
-        """Both halves of `update`, and what they write."""
-        given = self._leaf_gradients(planned, state, grads)
-        by_rows = frozenset(path for path, grad in given.items() if isinstance(grad, RowGradient))
-        if planned.plan.outer:  # Rows that an earlier call collected may be stepped now.
-            by_rows |= planned.plan.leaves.keys() - given.keys()
-        params, state = self._apply(planned, state, given, extra)
-        return params, state, Writes(planned.plan, frozenset(planned.arrays), by_rows, True)
-
-    def _warn_if_dense(self, plan: Plan, sparse: list[str]) -> None:
-        causes = {path: cause for path in sparse if (cause := plan.leaves[path].dense_cause)}
-        for cause in sorted(set(causes.values()).difference(self._warned)):
-            self._warned.add(cause)
-            warn(
-                f"Each step on {paths.listing(path for path in causes if causes[path] == cause)} is dense and "
-                f"costs the whole table because of {cause[0]!r}: {cause[1]}. You can give it other "
-                "stages with by_path, or accept the cost without this warning by naming it in dense=."
-            )
+        return self._programs.value_and_grad(Derivative(f, argnums, has_aux, sparse, dense, microbatches))
 
     def _check_stages(self, state: State, call: str) -> None:
         require_state(state, call)
@@ -494,90 +363,12 @@ class Optimizer(Displayable):
         return chosen
 
     @functools.cached_property
+    def _programs(self) -> Programs:
+        return Programs(self._node, self._stages)
+
+    @functools.cached_property
     def _stages(self) -> dict[str, Stage]:
         return nodes.labelled(self._node)
-
-    @functools.cached_property
-    def _handover(self) -> Handover:
-        return Handover(self._stages, functools.partial(make_plan, self._node))
-
-    @functools.cached_property
-    def _has_optax(self) -> bool:
-        return any(isinstance(stage, OptaxStage) for stage in self._stages.values())
-
-    @functools.cached_property
-    def _jitted_update(self) -> InPlace:
-        def update(
-            first: set[str] | None, params: PyTree, state: State, grads: PyTree, /, **extra: object
-        ) -> tuple[PyTree, ...]:
-            planned = self._plan_for_state(params, state, "update", first)
-            return self._step(planned, state, gradients.by_leaf(planned.plan, grads), extra)
-
-        return InPlace(update, handover=self._handover)
-
-    @functools.cached_property
-    def _jitted_flush(self) -> dict[bool, InPlace]:
-        def flush(first: set[str] | None, params: PyTree, state: State, /, **extra: object) -> tuple[PyTree, ...]:
-            planned = self._plan_for_state(params, state, "flush", first)
-            axes, trained = {path: shard_axes(x) for path, x in planned.arrays.items()}, frozenset(planned.arrays)
-            run = functools.partial(accumulation.flush, extra=extra, shard_axes=axes)
-            return *planned.run(run, state), Writes(planned.plan, trained, trained, True)
-
-        return {donate: InPlace(flush, donate, self._handover) for donate in (False, True)}
-
-    def _in_place(self, operation: Callable[..., tuple[Arrays, State]], donate: bool = False) -> InPlace:
-        def run(_: object, params: PyTree, state: State) -> tuple[PyTree, State]:
-            return self._plan_for_state(params, state, operation.__name__).run(operation, state)
-
-        return InPlace(run, donate, handover=self._handover)
-
-    @functools.cached_property
-    def _jitted_settle(self) -> InPlace:
-        return self._in_place(step.settle)
-
-    @functools.cached_property
-    def _donating_settle(self) -> InPlace:
-        return self._in_place(step.settle, donate=True)
-
-    @functools.cached_property
-    def _jitted_settled(self) -> Jitted:
-        def settled(params: PyTree, state: State) -> PyTree:
-            return self._plan_for_state(params, state, "settled").read(step.settled, params, state)
-
-        return Jitted(settled, models=2)
-
-    @functools.cached_property
-    def _jitted_restart(self) -> InPlace:
-        return self._in_place(step.restart)
-
-    @functools.cached_property
-    def _reset_rows(self) -> ResetRows:
-        return ResetRows(self._plan_for_state, self._handover)
-
-    @functools.cached_property
-    def _jitted_averaged(self) -> Jitted:
-        def averaged(params: PyTree, state: State, labels: tuple[str, ...], debias: bool) -> PyTree:
-            def read(plan: Plan, arrays: Arrays, state: State) -> Arrays:
-                weights = members.evaluation_weights(plan, arrays, state, labels)
-                return step.averaged(plan, arrays, state, labels, debias) | weights
-
-            return self._plan_for_state(params, state, "averaged").read(read, params, state)
-
-        return Jitted(averaged, models=4)
-
-    @functools.cached_property
-    def _jitted_info(self) -> Callable[..., Metrics]:
-        def info(step: jax.Array, log: Metrics, shared: dict[str, Shared]) -> Metrics:
-            if step.ndim:
-                return jax.vmap(info)(step, log, shared)
-            found = {"step": step} | {key: log[key] for key in ("rows_updated", "nonfinite", "bad_ids")}
-            for label, stage in self._stages.items():
-                found |= {f"{label}/{key}": value for key, value in stage.info(shared[label], step).items()}
-            is_foreign = is_stepped_by_another(self._stages, log)
-            found |= {key: jnp.where(is_foreign, jnp.nan, x) for key, x in found.items() if key.endswith("/lr")}
-            return jax.tree.map(jnp.copy, found)
-
-        return jax.jit(info)
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError("An Optimizer is immutable. To change the rate, use `opt.set_lr(state, ...)`.")
@@ -606,20 +397,6 @@ def _as_numbers(metrics: Arrays) -> dict[str, Any]:
 def _on_huge_pages(result: tuple[PyTree, State]) -> tuple[PyTree, State]:
     prefer_huge_pages(result)
     return result
-
-
-def _warn_if_bfloat16_is_slow(plan: Plan, state: State, sparse: list[str]) -> None:
-    if not jax_internals.widens_bfloat16() or not (choice.setting() == "xla" or mesh_of(state)):
-        return
-    for path in sparse:
-        leaf = plan.leaves[path]
-        arrays = [leaf, *jax.tree.leaves([by_path.get(path) for by_path in state.slots.values()])]
-        if math.prod(leaf.shape) >= 2**22 and any(array.dtype == jnp.bfloat16 for array in arrays):
-            warn(
-                f"On CPU, JAX 0.10 converts all of a bfloat16 array to write any row of it, so without the native "
-                f"backend each step on {path!r} costs the whole table. Use JAX 0.11 or later, or store it in "
-                "float32 or float16."
-            )
 
 
 def _like(old: jax.Array, value: Scalar) -> jax.Array:

@@ -12,7 +12,8 @@ from fnopt.optim.bad_ids import WATCHED
 from fnopt.optim.gradients import DenseGradient, trained_part
 from fnopt.optim.in_place import InPlace
 from fnopt.optim.objective import OBJECTIVE
-from fnopt.optim.optimizer import Optimizer, PlannedParams
+from fnopt.optim.optimizer import Optimizer
+from fnopt.optim.programs import PlannedParams
 from fnopt.optim.state import State
 from fnopt.params import interrupts, paths
 from fnopt.params.paths import Arrays, Pattern, PyTree
@@ -46,7 +47,7 @@ class _Program(InPlace):
     """What a step runs. It is pickled as what it was made of, without its traces."""
 
     def __init__(self, step: Callable[..., PyTree], opt: Optimizer, donate: bool | None) -> None:
-        super().__init__(step, donate, opt._handover, is_step=True)
+        super().__init__(step, donate, opt._programs.handover, is_step=True)
         self._arguments = step, opt, donate
 
     def attach(self, wrapper: Callable[..., PyTree]) -> None:
@@ -123,13 +124,13 @@ def train_step(
     def step(
         first: set[str] | None, params: PyTree, state: State, /, *args: PyTree, **kwargs: PyTree
     ) -> tuple[PyTree, ...]:
-        planned = opt._plan_for_state(params, state, "A training step", first)
+        planned = opt._programs.plan_for_state(params, state, "A training step", first)
         setting = planned.setting(state)._replace(frozen=planned.plan.frozen, watches=True)
         output, grads, _, watched = derivative.checked((params, *args), kwargs, setting)
         output = (output[0], output[1].value) if carry else output
 
         extra: dict[str, PyTree] = {WATCHED: watched}
-        if opt._has_optax:
+        if opt._programs.has_optax:
             again = functools.partial(_value_and_grad, derivative, planned, setting, args, kwargs)
             extra |= {"value": output[0] if has_aux else output, OBJECTIVE: again}
 
@@ -141,7 +142,7 @@ def train_step(
 
         if return_grads is not None:
             output = output, tuple(map(handed_back, wanted)) if is_several else handed_back(wanted[0])
-        params, state, writes = opt._step(planned, state, grads[0], extra)
+        params, state, writes = opt._programs.take_step(planned, state, grads[0], extra)
         return params, state, output, writes
 
     program = _Program(step, opt, donate)

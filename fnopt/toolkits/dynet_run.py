@@ -162,7 +162,7 @@ def _trainer_settings(rule: Stage) -> Settings:
 
 
 def trainer_contents(opt: Optimizer, params: PyTree, state: State, weights: Contents) -> Contents:
-    is_scaled = any(leaf.lr_factors or leaf.followers for leaf in opt._plan(params).plan.leaves.values())
+    is_scaled = any(leaf.lr_factors or leaf.followers for leaf in opt._programs.plan(params).plan.leaves.values())
     if is_scaled or len({frozenset(by_path) for by_path in state.slots.values()}) > 1:
         raise FormatError("a DyNet trainer treats all parameters alike, and this optimizer does not")
     if unknown := [path for by_path in state.slots.values() for path in by_path if path not in weights.arrays]:
