@@ -394,6 +394,30 @@ def bind(eqn: JaxprEqn, *operands: ArrayLike, **changes: object) -> list[jax.Arr
     return list(results) if eqn.primitive.multiple_results else [results]
 
 
+def has_lanes(eqn: JaxprEqn) -> bool:
+    """Whether it is a `while` whose test has a result for each lane of a `vmap`."""
+    return eqn.primitive is primitives.while_p and bool(eqn.params["cond_jaxpr"].out_avals[0].shape)
+
+
+def while_loop(eqn: JaxprEqn, test: Callable[[Any], jax.Array], body: Callable[[Any], Any], start: Any) -> Any:
+    """A loop like that of `eqn`. A lane that is done goes on, but keeps its carry."""
+
+    def turn(old: Any) -> Any:
+        def kept(new: jax.Array, old: jax.Array) -> jax.Array:
+            return jax.lax.select(jax.lax.broadcast_in_dim(goes_on, new.shape, range(goes_on.ndim)), new, old)
+
+        goes_on = test(old)
+        return jax.tree.map(kept, body(old), old)
+
+    def run_pruned(function: Callable[[Any], Any], carry: Any) -> Any:  # JAX 0.10 prunes nothing inside a `while`.
+        program, types = trace(function, carry, hoists=False)
+        return jax.tree.structure(types).unflatten(eval_jaxpr(*opened(pruned(program)), *jax.tree.leaves(carry)))
+
+    functions = (lambda carry: test(carry).any(), turn) if has_lanes(eqn) else (test, body)
+    pruned_test, pruned_body = (functools.partial(run_pruned, function) for function in functions)
+    return jax.lax.while_loop(pruned_test, pruned_body, start)
+
+
 @contextlib.contextmanager
 def context_of(eqn: JaxprEqn, source: JaxprEqn | None = None) -> Iterator[None]:
     """Give new operations the name scope and mesh of `eqn`, and its source line or that of `source`."""

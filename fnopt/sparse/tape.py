@@ -236,29 +236,23 @@ def _cond(eqn: JaxprEqn, bodies: Sequence[Tape], operands: list[Any], taps: list
 def _while(eqn: JaxprEqn, bodies: Sequence[Tape], operands: list[Any], taps: list[Tap]) -> Any:
     """No gradient flows back through a while loop, and JAX raises if a tap needs one. A watch keeps its largest ids.
 
-    Those of the last test do not count, since `(i < n) & table[i]` reads past the end there. Under `vmap` the test has
-    a result for each lane, and a lane that is done keeps its carry.
+    Those of the last test do not count, since `(i < n) & table[i]` reads past the end there.
     """
     cond_end = eqn.params["cond_nconsts"]
     body_end, (cond_taps, body_taps) = cond_end + eqn.params["body_nconsts"], _shared_out(bodies, taps)
     sites = [site for body in bodies for site in body.sites]
 
-    def tested(carry: list[jax.Array], body_ids: list[Ids], before: list[Ids]) -> Any:
-        (goes_on,), cond_ids = bodies[0].run([*operands[:cond_end], *carry], cond_taps)
-        pairs = zip(sites, [Ids(jnp.where(goes_on.any(), x.ids, -1)) for x in cond_ids] + body_ids, before)
-        return goes_on, carry, [Ids(jnp.maximum(new.ids, old.ids)) if x.length else old for x, new, old in pairs]
+    def test(carry: list[jax.Array]) -> Any:
+        return bodies[0].run([*operands[:cond_end], *carry], cond_taps)
 
-    def turn(loop: tuple[jax.Array, list[jax.Array], list[Ids]]) -> Any:
-        goes_on, old, before = loop
-        new, ids = bodies[1].run([*operands[cond_end:body_end], *old], body_taps)
-        if goes_on.ndim:
-            new = [
-                lax.select(lax.broadcast_in_dim(goes_on, x.shape, range(goes_on.ndim)), x, y) for x, y in zip(new, old)
-            ]
-        return tested(new, ids, before)
+    def turn(loop: tuple[list[jax.Array], dict[int, jax.Array]]) -> Any:
+        carry, ids = bodies[1].run([*operands[cond_end:body_end], *loop[0]], body_taps)
+        ids = test(loop[0])[1] + ids if bodies[0].sites else ids
+        return carry, {i: jnp.maximum(ids[i].ids, largest) for i, largest in loop[1].items()}
 
-    first = tested(operands[body_end:], list(map(_padding, bodies[1].sites)), list(map(_padding, sites)))
-    return lax.while_loop(lambda loop: loop[0].any(), turn, first)[1:]
+    start = operands[body_end:], {i: _padding(site).ids for i, site in enumerate(sites) if site.length}
+    results, watched = jax_internals.while_loop(eqn, lambda loop: test(loop[0])[0][0], turn, start)
+    return results, [Ids(watched[i]) if i in watched else _padding(site) for i, site in enumerate(sites)]
 
 
 _CONTROL_FLOW: dict[Any, Callable[..., Any]] = {

@@ -131,12 +131,12 @@ def test_a_dense_table_keeps_its_custom_derivative(read):
     assert_refused(step, opt, model())
 
 
-@pytest.mark.parametrize("rows", [5, 2000])
+@pytest.mark.parametrize("place", [lambda params: params, lambda params: fnopt.offload(params, "table")])
 @pytest.mark.parametrize("over", [jax.vmap, lambda f: lambda starts: jax.lax.map(f, starts)])
-def test_a_while_loop_may_run_to_the_end_of_a_table(over, rows):
+def test_a_while_loop_may_run_to_the_end_of_a_table(over, place):
     def loss(params, starts):
         def goes_on(loop):
-            return (loop[0] < rows) & (params["table"][loop[0], 0] > 0)
+            return (loop[0] < 5) & (params["table"][loop[0], 0] > 0)
 
         def total(start):
             turns = lambda loop: (loop[0] + 1, loop[1] + params["table"][loop[0]]), (start, jnp.zeros(4))
@@ -144,8 +144,8 @@ def test_a_while_loop_may_run_to_the_end_of_a_table(over, rows):
 
         return over(total)(starts).sum(0) @ params["w"]
 
-    opt, params = fnopt.freeze(fnopt.sgd(1.0), "table"), {"table": jnp.ones((rows, 4)), "w": jnp.zeros(4)}
-    params, _, _ = fnopt.train_step(loss, opt)(params, opt.init(params), rows - np.array([5, 2]))
+    opt, params = fnopt.freeze(fnopt.sgd(1.0), "table"), place({"table": jnp.ones((5, 4)), "w": jnp.zeros(4)})
+    params, _, _ = fnopt.train_step(loss, opt)(params, opt.init(params), np.array([0, 3]))
     np.testing.assert_array_equal(params["w"], -7)
 
 

@@ -143,7 +143,7 @@ class Emitter:
                 return lax.switch(operands[0], bodies)
             if node.name == "while":
                 start = operands[len(operands) - len(node.outputs) :]
-                return lax.while_loop(lambda carry: bodies[0](*carry)[0], lambda carry: bodies[1](*carry), start)
+                return jax_internals.while_loop(node.eqn, lambda x: bodies[0](*x)[0], lambda x: bodies[1](*x), start)
             if (options := jax_internals.checkpoint_options(node.eqn)) and node not in self._plan.inlined:
                 return jax.checkpoint(lambda: bodies[0](), **options)()
             return self.run(node.bodies[0])

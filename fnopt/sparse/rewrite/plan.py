@@ -95,8 +95,10 @@ class Plan:
         """Watch a lookup that reaches a table, a parameter or a cast of one."""
         window = self.demand.lookups[lookup].window
         assert lookup.node is not None
-        if self._constants is None or not window.strict_axes or any(map(_has_lanes, lookup.node.enclosing())):
+        if self._constants is None or not window.strict_axes:
             return
+        if any(jax_internals.has_lanes(node.eqn) for node in lookup.node.enclosing()):
+            return  # The ids of a lane that is done mean nothing.
         passed = self.passages[lookup].values if lookup in self.passages else []
         table = next(filter(self.tables.__contains__, passed), window.operand)
         while table.node and table.node.name in _SAME_ROWS:
@@ -183,11 +185,6 @@ class Plan:
             return False
         is_table = any(r.by_ids for r in self.demand.requests[value])
         return is_table and value.shape[request.row_axis] >= 2 * lookup.window.num_ids
-
-
-def _has_lanes(node: Node) -> bool:
-    """Whether it is a `while` under `vmap`, in which lanes that are done go on with ids that mean nothing."""
-    return node.name == "while" and bool(node.eqn.params["cond_jaxpr"].out_avals[0].shape)
 
 
 def _refuse_symbolic_lookup(node: Node) -> None:
