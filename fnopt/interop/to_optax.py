@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from fnopt.interop.updates import updates_of
 from fnopt.optim.in_place import InPlace
+from fnopt.optim.nodes import has_exact
 from fnopt.optim.optimizer import Optimizer
 from fnopt.optim.plan import Plan
 from fnopt.optim.state import State, fresh
@@ -68,11 +69,13 @@ def _is_empty(params: PyTree) -> bool:
 
 
 def _empty_state(opt: Optimizer) -> State:
-    return fresh(Plan(opt._stages, {}, frozenset(), (), jax.tree.structure(None)), {})
+    outer = tuple(label for label, stage in opt._stages.items() if stage.phase == "accumulate")
+    return fresh(Plan(opt._stages, {}, frozenset(), (), jax.tree.structure(None), outer), {})
 
 
 def _placeholder_state(opt: Optimizer, placeholder: Any) -> State:
     """The state as `optax.tree_map_params` asks for it, with its placeholder for all that depends on the parameters."""
     state = _empty_state(opt)
     stages = {label: placeholder if opt._stages[label].sees_paths else shared for label, shared in state.stages.items()}
-    return state._replace(stages=stages, slots=placeholder, ledgers=placeholder)
+    log = 0 if has_exact(opt._node) else state.log  # Ledgers add keys to it, so it then stands as one leaf.
+    return state._replace(stages=stages, slots=placeholder, ledgers=placeholder, log=log)

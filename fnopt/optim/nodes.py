@@ -117,6 +117,18 @@ def labelled(node: Node) -> dict[str, Stage]:
     return stages
 
 
+def has_exact(node: Node) -> bool:
+    match node:
+        case Stage() | Exact():
+            return isinstance(node, Exact)
+        case Chain(parts):
+            return any(map(has_exact, parts))
+        case ByPath(routes):
+            return any(has_exact(inner) for _, inner in routes)
+        case _:
+            return has_exact(node.inner)
+
+
 def name_in(label: str) -> str:
     """A label without its patterns."""
     return label.partition("[")[0]

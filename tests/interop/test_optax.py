@@ -154,6 +154,15 @@ def test_tree_map_params_reaches_the_slots_and_nothing_else():
     assert_same_bits(jax.tree.leaves(only_slots), jax.tree.leaves(state.slots))
 
 
+@pytest.mark.parametrize("opt", [fnopt.exact(fnopt.adam(0.1)), fnopt.accumulate(fnopt.adam(0.1), 2)])
+def test_tree_map_params_takes_a_log_with_more_keys(opt):
+    tx = fnopt.to_optax(opt)
+    state = tx.init(jnp.zeros(2**16))
+    ones = optax.tree_map_params(tx, jnp.ones_like, state)
+    assert ones.slots["adam"][""]["mu"].all()
+    assert_same_bits(ones.log, state.log)
+
+
 @pytest.mark.parametrize(
     ("tx", "text"),
     [
