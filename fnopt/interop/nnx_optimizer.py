@@ -48,7 +48,8 @@ class NNXOptimizer(nnx.Pytree):
         model: The module to train.
         opt: An fnopt optimizer. Its patterns match paths such as `"encoder/embed/embedding"`.
         wrt: A filter for the variables to train.
-        keep: An earlier `NNXOptimizer` or `nnx.Optimizer`, or its state, as for `Optimizer.init`.
+        keep: An earlier `NNXOptimizer` or `nnx.Optimizer`, or its state, as for `Optimizer.init`. It may be what
+            Orbax restores of an `NNXOptimizer` without a target.
 
     Attributes:
         step: How often `update` has been called.
@@ -72,7 +73,7 @@ class NNXOptimizer(nnx.Pytree):
         self.opt = nnx.static(opt if isinstance(opt, Optimizer) else Optimizer(node_of(opt, "NNXOptimizer")))
         self.wrt = nnx.static(wrt)
         params = self._params(model)
-        state = self.opt.init(params, _values(getattr(keep, "opt_state", keep)))
+        state = self.opt.init(params, _kept(keep))
         self.step = nnx.OptState(state.step.astype(jnp.uint32))
         self.opt_state = nnx.data(_as_variables(params, state))
 
@@ -240,6 +241,18 @@ def _is_variable(node: object) -> bool:
 
 def _values(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: x.get_value() if _is_variable(x) else x, tree, is_leaf=_is_variable)
+
+
+def _kept(keep: PyTree) -> PyTree:
+    """The argument `keep` without its variables, each of which Orbax restores as a dict of its `value`."""
+
+    def was_variable(node: object) -> bool:
+        return isinstance(node, dict) and node.keys() == {"value"} and paths.is_array(node["value"])
+
+    keep = keep.get("opt_state", keep) if isinstance(keep, dict) else getattr(keep, "opt_state", keep)
+    if isinstance(keep, dict) and was_variable(keep.get("step")):
+        return jax.tree.map(lambda x: x["value"], keep, is_leaf=was_variable)
+    return nnx.to_pure_dict(keep) if isinstance(keep, nnx.State) else _values(keep)
 
 
 def _as_variables(params: PyTree, state: State) -> State:

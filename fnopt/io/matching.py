@@ -10,9 +10,8 @@ import numpy as np
 from fnopt import jax_internals
 from fnopt.formats.contents import Contents, FormatError
 from fnopt.io import leaves
-from fnopt.optim.ledger import Ledgers
+from fnopt.optim.ledger import empty_like
 from fnopt.optim.log import Log, is_history, terms
-from fnopt.optim.migrating import Migrating
 from fnopt.params import paths
 from fnopt.params.packed import Opened, Packed, open_packed
 
@@ -20,23 +19,34 @@ _SHOWN = 20
 
 
 def with_stored_logs(like: Any, contents: Contents) -> Any:
-    """`like`, with the keys that the file's run gave each state's log. `contents` gains what it predates."""
-    nodes, structure = paths.flatten(like, stop=lambda x: isinstance(x, Migrating) or leaves.is_packed_arrays(x))
+    """`like`, with the keys that the file's run gave each state's log. `contents` gains what its release lacked."""
+    arrays = paths.flatten(like, stop=leaves.is_packed_arrays)[0]
+    for path in arrays:  # A state is known by its paths, since `nnx.state` drops its classes.
+        root = path.removesuffix("log/made_by")
+        if root != path and path not in contents.arrays and f"{root}log/rows_updated" in contents.arrays:
+            contents.arrays.update(_completed(root, arrays, contents.arrays))
+    nodes, structure = paths.flatten(like, stop=lambda node: isinstance(node, Log) or leaves.is_packed_arrays(node))
     logs = {path: node for path, node in nodes.items() if isinstance(node, Log)}
     for path, log in logs.items():
-        prefix = f"{path}/" if path else ""
-        stored = {name.removeprefix(prefix): x for name, x in contents.arrays.items() if name.startswith(prefix)}
-        ledgers = nodes.get(where := path.removesuffix("log") + "ledgers")
-        if stored and "made_by" not in stored and isinstance(ledgers, Ledgers):
-            present = {table: None for table in ledgers if f"{where}/{table}/clock" in contents.arrays}
-            for table, ledger in ledgers.completed(present, "frozen_rows" in terms(log)).items():
-                contents.arrays.update({f"{where}/{table}/{key}": x for key, x in paths.arrays(ledger).items()})
-        if stored:
-            stored = log.completed(stored)
-            contents.arrays.update({prefix + key: array for key, array in stored.items()})
+        if stored := _under(f"{path}/" if path else "", contents.arrays):
             history = dict.fromkeys(filter(is_history, stored), log["made_by"])
             nodes[path] = Log({key: x for key, x in log.items() if not is_history(key)} | history)
     return paths.unflatten(structure, nodes) if logs else like
+
+
+def _under(prefix: str, arrays: dict[str, Any]) -> dict[str, Any]:
+    return {path.removeprefix(prefix): x for path, x in arrays.items() if path.startswith(prefix)}
+
+
+def _completed(root: str, like: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
+    """By path, the log and the missing ledgers of the state that a release stored under `root`."""
+    log, ledgers = Log(_under(f"{root}log/", like)), _under(f"{root}ledgers/", like)
+    found = {f"{root}log/{key}": x for key, x in log.completed(_under(f"{root}log/", stored)).items()}
+    for table in (path.removesuffix("/stamp") for path in ledgers if path.endswith("/stamp")):
+        if f"{root}ledgers/{table}/stamp" not in stored:
+            ledger = empty_like(table, _under(f"{table}/", ledgers), "frozen_rows" in terms(log))
+            found |= {f"{root}ledgers/{table}/{key}": x for key, x in ledger.items()}
+    return found
 
 
 def expected_leaves(nodes: dict[str, Any]) -> dict[str, Any]:

@@ -27,8 +27,15 @@ _LARGE = 2**20  # Entries. Outside `jit`, a cast of a leaf or of a slot is a tem
 
 def as_state(keep: Any) -> State:
     """The argument of `init(keep=)`, which may have been restored as plain dicts."""
-    if isinstance(keep, Mapping) and keep.keys() == set(State._fields):
-        return State(**jax.tree.map(lambda x: {} if x is None else x, dict(keep), is_leaf=lambda x: x is None))
+    if isinstance(keep, Mapping) and {"step", "log"} <= keep.keys() <= set(State._fields):
+        # An empty dict is None from Orbax, and is left out by `nnx.state`.
+        found = jax.tree.map(lambda x: {} if x is None else x, dict(keep), is_leaf=lambda x: x is None)
+        stages, slots, pending = (found.get(field, {}) for field in ("stages", "slots", "ledgers"))
+        empty, pending = (
+            {label: {} for label in stages | slots},
+            {path: {"averages": {}} | x for path, x in pending.items()},
+        )
+        return State(found["step"], empty | stages, empty | slots, pending, found["log"])
     if not isinstance(keep, State):
         raise TypeError(
             f"init(keep=) needs an earlier state, of fnopt's or of Optax's, but got {type(keep).__name__}. Restore an "

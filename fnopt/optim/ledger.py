@@ -54,18 +54,22 @@ class Ledger(TypedDict):
 class Ledgers(Migrating):
     """The ledgers by path. A release stepped some of these tables densely, and so stored them up to date."""
 
-    def completed(self, stored: Mapping[str, Any], may_freeze: bool = True) -> dict[str, Any]:
-        def emptied(path: str, like: Ledger) -> Ledger:
-            ledger = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), like)
-            if may_freeze and isinstance(like["stamp"], jax.ShapeDtypeStruct):
-                raise ValueError(
-                    f"{path!r} was stored without a ledger, and shapes alone do not show which of its rows are frozen. "
-                    "Restore it with `opt.init(params)` as the target."
-                )
-            stamp = np.minimum(like["stamp"], 0) if may_freeze else ledger["stamp"]
-            return ledger | {"stamp": stamp, "anchor": ledger["anchor"] + 1}
+    def completed(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        return {path: empty_like(path, like) for path, like in self.items() if path not in stored} | dict(stored)
 
-        return {path: emptied(path, like) for path, like in self.items() if path not in stored} | dict(stored)
+
+def empty_like(path: str, like: dict[str, Any], may_freeze: bool = True) -> dict[str, Any]:
+    """As `empty`, on the host, for a table of which only another ledger is known."""
+    if may_freeze and isinstance(like["stamp"], jax.ShapeDtypeStruct):
+        raise ValueError(
+            f"{path!r} was stored without a ledger, and shapes alone do not show which of its rows are frozen. "
+            "Restore it with `opt.init(params)` as the target."
+        )
+    zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), like)
+    return zeros | {
+        "stamp": np.minimum(like["stamp"], 0) if may_freeze else zeros["stamp"],
+        "anchor": zeros["anchor"] + 1,
+    }
 
 
 def by_path(found: dict[str, Ledger]) -> dict[str, Ledger]:

@@ -9,7 +9,7 @@ from fnopt.params.serializable import FlaxSerializable
 
 
 class Migrating(dict[str, Any], metaclass=FlaxSerializable):
-    """A dict whose class `load` and `flax.serialization` know, so that they ask it to complete what was stored."""
+    """A dict whose class `flax.serialization` knows, and so asks to complete what was stored."""
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_pytree_with_keys_class(cls)

@@ -44,9 +44,20 @@ def outcome(opt, params, state):
     return np.array([np.append(np.asarray(x[path])[:8, 0], x["bias"]) for x in found for path in TABLES])
 
 
+def in_nnx(params, state=None, **options):
+    """The run as a model and its optimizer."""
+    from flax import nnx
+
+    model = nnx.Dict({path: nnx.Param(x) for path, x in params.items()})
+    run = {"model": model, "optimizer": fnopt.interop.NNXOptimizer(model, optimizer(), **options)}
+    if state is not None:
+        run["optimizer"]._store(state)
+    return run
+
+
 def write(release):
     import orbax.checkpoint as ocp
-    from flax import serialization
+    from flax import nnx, serialization
 
     opt = optimizer()
     run = dict(zip(("params", "state"), stepped(opt, **start(), rows=[1, 2, 3, 3])))
@@ -54,6 +65,9 @@ def write(release):
         fnopt.save(f"{folder}/run.safetensors", run)
         Path(folder, "run.msgpack").write_bytes(serialization.to_bytes(run))
         checkpointer.save(f"{folder}/orbax", run)
+        if hasattr(fnopt.interop, "NNXOptimizer"):
+            fnopt.save(f"{folder}/nnx.safetensors", nnx.state(in_nnx(**run)))
+            checkpointer.save(f"{folder}/nnx", nnx.state(in_nnx(**run)))
         checkpointer.wait_until_finished()
         np.save(f"{folder}/outcome.npy", outcome(opt, **run))
         shutil.make_archive(str(FOLDER / release), "xztar", folder, owner="root", group="root")

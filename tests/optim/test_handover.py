@@ -1,6 +1,7 @@
 """A state that meets another optimizer, or edited parameters, is carried over rightly or refused."""
 
 import contextlib
+import itertools
 import shutil
 
 import jax
@@ -174,8 +175,27 @@ def restored_by_orbax(folder, like):
     return run | {"state": released.optimizer().init(run["params"], keep=run["state"])}
 
 
-@pytest.mark.parametrize("restored", [restored_by_fnopt, restored_by_flax, restored_by_orbax])
-@pytest.mark.parametrize("release", ["e633ec1", "b61d9f8"])
+def restored_into_nnx(folder, like):
+    nnx, run = pytest.importorskip("flax.nnx"), released.in_nnx(like["params"])
+    nnx.update(run, fnopt.load(folder / "nnx.safetensors", like=nnx.state(run)))
+    return {"params": nnx.to_pure_dict(nnx.state(run["model"])), "state": run["optimizer"].state}
+
+
+def restored_into_nnx_by_orbax(folder, like):
+    pytest.importorskip("flax.nnx")
+    with pytest.importorskip("orbax.checkpoint").StandardCheckpointer() as checkpointer:
+        run = checkpointer.restore(folder / "nnx")
+    params = {path: x["value"] for path, x in run["model"].items()}
+    return {"params": params, "state": released.in_nnx(params, keep=run["optimizer"])["optimizer"].state}
+
+
+@pytest.mark.parametrize(
+    ("release", "restored"),
+    [
+        *itertools.product(["e633ec1", "b61d9f8"], [restored_by_fnopt, restored_by_flax, restored_by_orbax]),
+        *itertools.product(["b61d9f8"], [restored_into_nnx, restored_into_nnx_by_orbax]),
+    ],
+)
 @pytest.mark.filterwarnings("ignore:Sharding info not provided")
 def test_the_files_of_a_release_resume(release, restored, tmp_path):
     shutil.unpack_archive(released.FOLDER / f"{release}.tar.xz", tmp_path, filter="data")
