@@ -25,6 +25,12 @@ def fenced(compute: Callable[[], T], needed: Callable[[], bool] = lambda: True) 
     traced.eval_shape()
     if not needed():
         return traced()
-    return lax.optimization_barrier(
-        lax.platform_dependent(cpu=lambda: jax_internals.not_inlined(traced()), default=traced)
-    )
+    results = lax.platform_dependent(cpu=lambda: jax_internals.not_inlined(traced()), default=traced)
+    leaves, structure = jax.tree.flatten(results)
+    axes = list(map(jax_internals.varying_axes, leaves))
+    # Inside `shard_map`, JAX 0.10 makes all of a barrier's operands vary between devices if one does.
+    held = {
+        own: iter(lax.optimization_barrier([x for x, a in zip(leaves, axes) if a == own]))
+        for own in dict.fromkeys(axes)
+    }
+    return structure.unflatten(next(held[own]) for own in axes)

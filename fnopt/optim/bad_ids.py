@@ -16,7 +16,10 @@ from fnopt.optim.log import Log
 from fnopt.optim.plan import Plan
 from fnopt.optim.stage import ExtraArgs
 from fnopt.optim.state import State, path_code, path_with_code
+from fnopt.params import paths
+from fnopt.params.paths import PyTree
 from fnopt.sparse.derivative import Watched
+from fnopt.sparse.rows import is_rows
 
 WATCHED = "fnopt/watched"
 """The key of a loss's `Watched` ids among a step's extra arguments."""
@@ -40,6 +43,12 @@ class _Lookup(NamedTuple):
     ids: jax.Array
     limit: int
     first: int = 0
+
+
+def carried_by(grads: PyTree) -> Watched:
+    """The `bad_id` of each `Rows` that has one. Any from 0 up is past the end."""
+    leaves = paths.flatten(grads)[0]
+    return {(path, 0): [x.bad_id] for path, x in leaves.items() if is_rows(x) and x.bad_id is not None}
 
 
 def find(

@@ -13,7 +13,7 @@ from fnopt import jax_internals
 from fnopt.engine.backends import choice
 from fnopt.engine.mesh import ShardAxes, auto_partitioned, mesh_of, shard_axes
 from fnopt.engine.program import RowGradient
-from fnopt.optim import accumulation, gradients, members, nodes, stacked, step
+from fnopt.optim import accumulation, bad_ids, gradients, members, nodes, stacked, step
 from fnopt.optim.handover import Handover
 from fnopt.optim.in_place import InPlace, Writes
 from fnopt.optim.lagging import lagging
@@ -135,8 +135,8 @@ class Programs:
                 return accumulation.update(plan, arrays, state, given, {**traced, **statics}, axes)
             return step.update(plan, arrays, state, given, {**traced, **statics})
 
-        params, state = planned.run(update, state, given, {key: extra[key] for key in extra.keys() - statics.keys()})
-        return params, state._replace(log=stepped_by(self.stages, state.log))
+        params, new = planned.run(update, state, given, {key: extra[key] for key in extra.keys() - statics.keys()})
+        return params, new._replace(log=stepped_by(self.stages, new.log, new.step != state.step))
 
     def take_step(
         self, planned: PlannedParams, state: State, grads: Mapping[str, Derived], extra: ExtraArgs
@@ -175,7 +175,8 @@ class Programs:
         self, first: set[str] | None, params: PyTree, state: State, grads: PyTree, /, **extra: object
     ) -> PyTree:
         planned = self.plan_for_state(params, state, "update", first)
-        return self.take_step(planned, state, gradients.by_leaf(planned.plan, grads), extra)
+        given = gradients.by_leaf(planned.plan, grads)
+        return self.take_step(planned, state, given, extra | {bad_ids.WATCHED: bad_ids.carried_by(grads)})
 
     def _flush(self, first: set[str] | None, params: PyTree, state: State, /, **extra: object) -> PyTree:
         planned = self.plan_for_state(params, state, "flush", first)

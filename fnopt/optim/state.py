@@ -101,10 +101,10 @@ def made_by(stages: Mapping[str, Stage]) -> int:
     return checksum([stage.fingerprint() for stage in stages.values()])
 
 
-def stepped_by(stages: Mapping[str, Stage], log: Log) -> Log:
+def stepped_by(stages: Mapping[str, Stage], log: Log, is_taken: jax.Array) -> Log:
     """The log after a step. Inside a user's `jit` nothing can refuse another optimizer's state, so it is noted."""
     recorded, own = log["made_by"], made_by(stages)
-    return log | {"made_by": jnp.where((recorded == 0) | (recorded == own), 0, -own).astype(recorded.dtype)}
+    return log | {"made_by": jnp.where(is_taken & (recorded != 0), jnp.where(recorded == own, 0, -own), recorded)}
 
 
 def is_stepped_by_another(stages: Mapping[str, Stage], log: Mapping[str, jax.Array]) -> jax.Array:

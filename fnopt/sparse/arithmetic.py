@@ -89,7 +89,7 @@ def _add(path: str, a: Any, b: Any) -> Any:
         parts = (a, b) if a.leading_shape == b.leading_shape else (unstacked(a), unstacked(b))
         dtype = jnp.promote_types(a.dtype, b.dtype)
         terms = [term._replace(values=term.values.astype(dtype)) for part in parts for term in part.terms]
-        return Rows.of_terms(terms, parts[0].leading_shape)
+        return Rows.of_terms(terms, parts[0].leading_shape).with_bad_id(a.bad_id, b.bad_id)
     if is_rows(a) or is_rows(b):
         raise TypeError(
             f"Cannot add the gradients of {path!r}: one is Rows and one an array, and their sum would be dense, so a "
@@ -121,7 +121,10 @@ def scale(tree: PyTree, c: ArrayLike, dtype: DTypeLike | None = None) -> PyTree:
         wide = jnp.promote_types(paths.wide_dtype(array.dtype), paths.wide_dtype(result_dtype))
         return (array.astype(wide) * c).astype(result_dtype)
 
-    return _map(lambda rows: _map_terms(lambda term: term._replace(values=times(term.values)), rows), times, tree)
+    def on_rows(rows: Rows) -> Rows:
+        return _map_terms(lambda term: term._replace(values=times(term.values)), rows).with_bad_id(rows.bad_id)
+
+    return _map(on_rows, times, tree)
 
 
 def _all_gather(array: jax.Array, axis_name: Hashable) -> jax.Array:
@@ -141,7 +144,8 @@ def psum(grads: PyTree, axis_name: Hashable) -> PyTree:
     def merge(rows: Rows) -> Rows:
         if rows.batch_shape:
             return jax.vmap(merge)(rows)
-        return _map_terms(lambda term: summed_over_devices(term, axis_name), rows)
+        bad_id = None if rows.bad_id is None else lax.pmax(rows.bad_id, axis_name)
+        return _map_terms(lambda term: summed_over_devices(term, axis_name), rows).with_bad_id(bad_id)
 
     return _map(merge, lambda array: lax.psum(array, axis_name), grads)
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -22,7 +22,7 @@ from fnopt.sparse.derive import Derived, derive
 from fnopt.sparse.microbatches import Outcome, averaged_over
 from fnopt.sparse.reading import Source, Stored
 from fnopt.sparse.rewrite import AccessPattern, Role
-from fnopt.sparse.rows import Rows
+from fnopt.sparse.rows import Rows, is_rows
 
 Loss = Callable[..., Any]
 """A user's `loss(params, *args, **kwargs)`, which returns a scalar or `(scalar, aux)`."""
@@ -42,10 +42,13 @@ class Setting(NamedTuple):
     watches: bool = False
     """Whether to find the `Watched` ids, such as those of a table that is frozen or has a dense gradient."""
 
-    def for_users(self, argument: PyTree, grads: Mapping[str, Derived]) -> PyTree:
+    def for_users(self, argument: PyTree, grads: Mapping[str, Derived], watched: Watched | None = None) -> PyTree:
         """An argument's gradients as a tree like it, with `Rows` for tables and None for a leaf that has none."""
         leaves, structure = paths.flatten(argument)
         given = {path: _for_users(grad, leaves[path], self.scale is None) for path, grad in grads.items()}
+        for path, rows in given.items():
+            if is_rows(rows):
+                given[path] = rows.with_bad_id(*_bad_ids(path, rows, watched or {}))
         return paths.unflatten(structure, dict.fromkeys(leaves) | given)
 
 
@@ -126,10 +129,10 @@ class Derivative:
         self, args: Sequence[PyTree], kwargs: Mapping[str, PyTree], setting: Setting
     ) -> tuple[PyTree, PyTree]:
         """The loss's output and the gradients as users get them: trees like the arguments, with `Rows` for tables."""
-        output, grads, *_ = self.checked(args, kwargs, setting)
+        output, grads, _, watched = self.checked(args, kwargs, setting)
 
         def tree(position: int) -> PyTree:
-            return setting.for_users(args[position], grads[position])
+            return setting.for_users(args[position], grads[position], watched)
 
         return output, tuple(map(tree, self.positions)) if isinstance(self.argnums, Sequence) else tree(self.argnums)
 
@@ -251,6 +254,15 @@ def _for_users(grad: Derived, param: jax.Array, keeps_dtype: bool) -> jax.Array 
         return grad.astype(dtype)
     terms = [term._replace(values=term.values.astype(dtype)) for term in grad.terms]
     return Rows.of_terms(terms, param.shape[: param.ndim - len(grad.row_shape)])
+
+
+def _bad_ids(path: str, rows: Rows, watched: Watched) -> Iterator[jax.Array]:
+    """Each watch's largest id past the end of the table, or -1, on all the devices that the rows were summed over."""
+    for limit, ids in ((limit, ids) for (own, limit), found in watched.items() if own == path for ids in found):
+        largest = ids.max(initial=-1)
+        if axes := jax_internals.varying_axes(largest) - jax_internals.varying_axes(rows.terms[0].values):
+            largest = jax.lax.pmax(largest, tuple(sorted(axes, key=str)))
+        yield jnp.where(largest >= limit, largest, -1)[None]
 
 
 def unpacked(result: PyTree, has_aux: bool) -> tuple[PyTree, ...]:

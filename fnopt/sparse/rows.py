@@ -169,6 +169,18 @@ class Rows(SparseArray, Displayable):
         return tuple(_opened(*part) for part in self._parts())
 
     @property
+    def bad_id(self) -> jax.Array | None:
+        """The largest id past the end for which JAX read the last row, as in `table[i]`, or -1. `update` refuses it."""
+        has_one = len(self._leaves) > sum(len(form.names) for form in self._forms)
+        return _unsealed(self._leaves[-1]).astype(jnp.int32) if has_one else None
+
+    def with_bad_id(self, *ids: jax.Array | None) -> "Rows":
+        """The same rows, which have no `bad_id` yet, with the largest of these."""
+        given = [id for id in ids if id is not None]
+        leaves = [_sealed(functools.reduce(jnp.maximum, given))] if given else []
+        return Rows.tree_unflatten((self._leading, self._forms), [*self._leaves, *leaves])
+
+    @property
     def batch_shape(self) -> tuple[int, ...]:
         """The leading axes that `vmap` or `scan` added."""
         return self._leaves[0].shape[: -1 - self._forms[0].has_bags]
@@ -227,7 +239,9 @@ class Rows(SparseArray, Displayable):
 
     def with_values(self, values: ArrayLike) -> "Rows":
         """The same ids with other values."""
-        return Rows.of_terms([LookupGradient(self.ids[..., None], jnp.asarray(values))], self._leading)
+        return Rows.of_terms([LookupGradient(self.ids[..., None], jnp.asarray(values))], self._leading).with_bad_id(
+            self.bad_id
+        )
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __neg__ = __array__ = _refuse
 
@@ -243,7 +257,7 @@ class Rows(SparseArray, Displayable):
     def tree_flatten_with_keys(self) -> tuple[Iterable[tuple[object, jax.Array]], _Structure]:
         """The names of one plain term's leaves, "ids" and "values", are part of the checkpoint format."""
         names = (f"{name}{i or ''}" for i, form in enumerate(self._forms) for name in form.names)
-        return list(zip(map(GetAttrKey, names), self._leaves)), (self._leading, self._forms)
+        return list(zip(map(GetAttrKey, [*names, "bad_id"]), self._leaves)), (self._leading, self._forms)
 
     @classmethod
     def tree_unflatten(cls, structure: _Structure, leaves: Iterable[Any]) -> "Rows":
@@ -289,4 +303,4 @@ def _coalesce(rows: Rows, dtype: np.dtype) -> Rows:
     ids, positions = distinct(jnp.minimum(given, LARGEST_ID - 1), LARGEST_ID)  # An id past the end stays, with zeros.
     ids, positions = jnp.where(ids == LARGEST_ID, -1, ids), jnp.where(given < rows.num_rows, positions, -1)
     summed = sum_by(positions, replicate(rows.values).astype(wide_dtype(dtype)), len(ids))
-    return Rows.of_lookup(ids, summed.astype(dtype), rows.leading_shape)
+    return Rows.of_lookup(ids, summed.astype(dtype), rows.leading_shape).with_bad_id(rows.bad_id)

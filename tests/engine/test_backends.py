@@ -188,7 +188,9 @@ def many_tables(backend, place=lambda params: params):
         state = opt.init(params)
         for i in range(STEPS):
             params, state = opt.update(params, jax.tree.map(lambda x, i=i: x[i], grads), state)
-    return jax.device_get((opt.settled(params, state), opt.averaged(params, state), opt.info(state)["rows_updated"]))
+    return jax.device_get(
+        (opt.settled(params, state), opt.averaged(params, state), opt.info(state, wait=False)["rows_updated"])
+    )
 
 
 @functools.cache

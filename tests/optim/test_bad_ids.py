@@ -70,7 +70,11 @@ def assert_refused(step, opt, params, name="'table'"):
 
 
 def by_update(loss, opt):
-    return jax.jit(lambda p, s, ids: opt.update(p, fnopt.map_gradients(jnp.tanh, fnopt.grad(loss)(p, ids)), s))
+    def step(params, state, ids):
+        grads = fnopt.add(fnopt.grad(loss)(params, GOOD), fnopt.scale(fnopt.grad(loss)(params, ids), 0.5))
+        return opt.update(params, fnopt.map_gradients(jnp.tanh, grads), state)
+
+    return jax.jit(step)
 
 
 @pytest.mark.parametrize("name", STRICT)
@@ -161,10 +165,22 @@ def test_dense_leaves_are_not_copied_for_the_check():
     assert not re.search(r"f32\[4,4\]\S* copy\(", str(text))
 
 
-@pytest.mark.parametrize("name", ["index", "bag", "after tanh"])
+@pytest.mark.parametrize("name", ["index", "bag", "after tanh", "row by row", "scan"])
 def test_rows_carry_the_id_to_update(name):
     opt = fnopt.adam(0.1)
     assert_refused(by_update(loss_of(STRICT[name]), opt), opt, model())
+
+
+@pytest.mark.parametrize("merges", [False, True])
+def test_devices_agree_on_a_scalar_index(merges):
+    opt, loss, mesh = fnopt.adam(0.1), loss_of(STRICT["row by row"]), jax.make_mesh((2,), ("x",), (AxisType.Auto,))
+
+    @jax.shard_map(mesh=mesh, in_specs=(jax.P(), jax.P("x")), out_specs=jax.P())
+    def gradient(params, ids):
+        grads = fnopt.grad(loss)(jax.lax.pcast(params, "x", to="varying") if merges else params, ids)
+        return fnopt.pmean(grads, "x") if merges else grads
+
+    assert_refused(jax.jit(lambda params, state, ids: opt.update(params, gradient(params, ids), state)), opt, model())
 
 
 @pytest.mark.parametrize("read", [lambda t, ids: t[np.arange(2), ids], jax.vmap(fnopt.lookup, (0, 1))])

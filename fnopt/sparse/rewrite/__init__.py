@@ -30,7 +30,8 @@ def lookups_first(
 ) -> tuple[AnyJaxpr, list[AccessPattern]]:
     """Rewrite a closed jaxpr whose first result is a loss, and say how it reads each of its inputs.
 
-    If `constants` is given, the lookups in those and in the inputs are watched where no `Rows` will hold their ids.
+    A lookup is watched if no `Rows` will hold its ids. Unless it gives `Rows`, that takes `constants`, whose lookups
+    are then watched too.
     """
     plan = Plan(program, roles, constants)
     types = [jax_internals.type_of(value.aval) for value in plan.graph.inputs]

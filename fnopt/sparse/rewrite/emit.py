@@ -34,7 +34,7 @@ class Emitter:
     def __init__(self, plan: Plan, meter: Meter, inputs: Sequence[jax.Array]) -> None:
         self._plan, self._meter, self._positions = plan, meter, {value: i for i, value in enumerate(plan.graph.inputs)}
         self._env: dict[Value, jax.Array] = dict(zip(plan.graph.inputs, inputs))
-        self._lookup = plan.graph.inputs[0]  # The one whose rows are being read.
+        self._lookup = plan.graph.body.outputs[0]  # The one whose rows are being read.
         self._indices: dict[Hashable, list[Index]] = {}
         self._rows: dict[Hashable, tuple[Index, jax.Array]] = {}  # The index keeps the `id`s in the key valid.
 

@@ -72,7 +72,7 @@ class Plan:
         retraced: The calls, loops and branches that have to be traced again.
         inlined: Those of them whose results are looked up.
         watched: The lookups whose ids no `Rows` will hold, with their table's place among the inputs and `constants`.
-            Without `constants` there are none.
+            Without `constants`, only those that give `Rows`.
     """
 
     def __init__(self, program: AnyJaxpr, roles: Sequence[Role], constants: Sequence[object] | None = None) -> None:
@@ -95,7 +95,7 @@ class Plan:
         """Watch a lookup that reaches a table, a parameter or a cast of one."""
         window = self.demand.lookups[lookup].window
         assert lookup.node is not None
-        if self._constants is None or not window.strict_axes:
+        if not window.strict_axes:
             return
         if any(jax_internals.has_lanes(node.eqn) for node in lookup.node.enclosing()):
             return  # The ids of a lane that is done mean nothing.
@@ -103,7 +103,7 @@ class Plan:
         table = next(filter(self.tables.__contains__, passed), window.operand)
         while table.node and table.node.name in _SAME_ROWS:
             table = table.node.inputs[0]
-        for place, known in enumerate([*self.graph.inputs, *self._constants]):
+        for place, known in enumerate([*self.graph.inputs, *(self._constants or ())]):
             if known is table or known is table.constant:
                 self.watched[lookup] = place
                 self.retraced.update(lookup.node.enclosing())
@@ -138,7 +138,8 @@ class Plan:
         self.watched: dict[Value, int] = {}
         for value, lookup in self.demand.lookups.items():
             is_trained = value in self.lookups and any(request.gradient for _, request in self.passages[value].steps)
-            if not is_trained or lookup.window.mode == Mode.CLIP:  # The gradient of a slice has the nearest row's id.
+            # The gradient of a slice has the nearest row's id.
+            if lookup.window.mode == Mode.CLIP if is_trained else self._constants is not None:
                 self._watch(value)
 
     def _access(self, value: Value, role: Role) -> AccessPattern:
