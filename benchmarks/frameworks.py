@@ -2,8 +2,7 @@
 
 Run with `python -m benchmarks.frameworks`. Each time is that of one step, through the call that a user makes, and
 leaves out compiling, except under NumPyro's progress bar, which compiles in every run. Under `exact` the numbers are
-dense Adam's, and bringing every row up to date is included. Dense Adam is slow here: `--steps 60 --rounds 1` is enough
-for a first look.
+dense Adam's, and bringing every row up to date is included. Dense Adam is slow here, so it takes six minutes.
 """
 
 import argparse
@@ -77,7 +76,7 @@ def numpyro_calls(rows, steps):
 
         return loop
 
-    def run(optim, progress_bar):
+    def run(optim, steps, progress_bar):
         svi = SVI(model, guide, optim, Trace_ELBO())
         state = svi.init(key, data)
 
@@ -93,8 +92,8 @@ def numpyro_calls(rows, steps):
 
     yield "SVI.update, jitted and donating", steps, each(update, steps=steps, jitted=True)
     yield "SVI.update, bare", 5, each(update, steps=5, jitted=False)
-    yield "SVI.run, progress_bar=False", steps, each(run, progress_bar=False)
-    yield "SVI.run, progress bar, compiling included", steps, each(run, progress_bar=True)
+    yield "SVI.run, progress_bar=False", steps, each(run, steps=steps, progress_bar=False)
+    yield "SVI.run, progress bar, compiling included", 50, each(run, steps=50, progress_bar=True)
 
 
 def main():
