@@ -1,7 +1,6 @@
 """The error of exact AdamW against float64 Optax over a long run, beside that of float32 Optax itself."""
 
 import argparse
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -44,8 +43,7 @@ def with_optax(tx, table, batches):
 
 def with_fnopt(opt, table, batches):
     step = fnopt.train_step(loss, opt)
-    with warnings.catch_warnings(action="ignore"):  # The last column says where it stepped densely.
-        table, state = jax.lax.scan(lambda c, batch: (step(*c, *batch)[:2], None), (table, opt.init(table)), batches)[0]
+    table, state = jax.lax.scan(lambda c, batch: (step(*c, *batch)[:2], None), (table, opt.init(table)), batches)[0]
     return np.asarray(opt.settle(table, state)[0]), "rows" if state.ledgers else "dense"
 
 
@@ -65,7 +63,7 @@ def main():
         with jax.enable_x64():
             truth = with_optax(optax.adamw(rate, **settings), table.astype(np.float64), batches)
         theirs = np.abs(with_optax(optax.adamw(rate, **settings), table, batches) - truth).max()
-        found, path = with_fnopt(fnopt.exact(fnopt.adamw(rate, **settings)), table, batches)
+        found, path = with_fnopt(fnopt.exact(fnopt.adamw(rate, **settings), warn=False, lag=True), table, batches)
         ours = np.abs(found - truth).max()
         verdict = "met" if ours <= max(3 * theirs, 1e-5) else "MISSED"
         print(f"| {b1} | {b2} | {eps:g} | {decay:g} | {ours:.1e} | {theirs:.1e} | {path} | {verdict} |", flush=True)

@@ -42,7 +42,7 @@ def main():
     mesh = jax.make_mesh((DEVICES,), ("x",), devices=jax.devices("cpu"))
     print(f"{'For each device, in MB':24}{'state':>10}{'temporaries':>13}{'exchanged':>11}")
     rules = {"rowwise_adagrad": fnopt.rowwise_adagrad(0.1), "adam": fnopt.adam(0.1)}
-    for name, opt in (rules | {"exact adamw": fnopt.exact(fnopt.adamw(0.1))}).items():
+    for name, opt in (rules | {"exact adamw": fnopt.exact(fnopt.adamw(0.1), lag=True)}).items():
         step = compiled_step(opt, mesh)
         memory = step.memory_analysis()
         state = memory.argument_size_in_bytes - 4 * ROWS * WIDTH // DEVICES
