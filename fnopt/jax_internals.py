@@ -311,6 +311,11 @@ def varying_axes(value: jax.Array | jax.ShapeDtypeStruct | ShapedArray) -> froze
     return manual.varying if manual else frozenset()
 
 
+def varying_beyond(value: jax.Array, other: jax.Array) -> tuple[str, ...]:
+    """The axes along which `value` differs between devices and `other` does not, in a fixed order."""
+    return tuple(sorted(varying_axes(value) - varying_axes(other), key=str))
+
+
 def is_exporting(context: LoweringRuleContext) -> bool:
     """Whether the code being lowered is for `jax.export`."""
     return context.module_context.lowering_parameters.for_export

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import jax
-import jax.numpy as jnp
 import keras
 
 from fnopt.optim.combinators import freeze
@@ -30,10 +29,6 @@ def variables_by_path(model: keras.Model) -> dict[str, Any]:
             path = f"{variable.path.rpartition('/')[0]}#{count}/{variable.name}"
         found[path] = variable
     return found
-
-
-def _is_key(array: jax.Array) -> bool:
-    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
 class _Rate(Variable):
@@ -104,7 +99,7 @@ class KerasOptimizer(keras.Optimizer):
         names = sorted(leaves, key=lambda name: (name != "step", pattern.sub(lambda found: places[found[0]], name)))
         positions = {name: position for position, name in enumerate(leaves)}
         self._tree.order = [positions[name] for name in names]
-        self._tree.keys = {positions[name]: jax.random.key_impl(x) for name, x in leaves.items() if _is_key(x)}
+        self._tree.keys = {positions[name]: jax.random.key_impl(x) for name, x in leaves.items() if paths.is_key(x)}
         for name, leaf in zip(names[1:], self.as_values(state)[1:]):  # `step` is kept in Keras's `iterations`.
             layout = leaf.sharding if isinstance(leaf.sharding, jax.NamedSharding) else None
             self._track_variable(Variable(leaf, trainable=False, layout=layout, name=name.replace("/", ".")))

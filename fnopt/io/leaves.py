@@ -7,13 +7,12 @@ import types
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from fnopt.formats.contents import FormatError
 from fnopt.params import paths
 from fnopt.params.packed import is_packed
-from fnopt.params.paths import AnyArray, PyTree, PyTreeDef
+from fnopt.params.paths import PyTree, PyTreeDef
 
 
 def flatten(tree: PyTree) -> tuple[dict[str, Any], PyTreeDef]:
@@ -24,10 +23,6 @@ def flatten(tree: PyTree) -> tuple[dict[str, Any], PyTreeDef]:
 def is_packed_arrays(node: Any) -> bool:
     """Whether a node is a `Packed` with flat buffers, and not, say, a stack of them from `vmap`."""
     return is_packed(node) and all(paths.is_array(x) and x.ndim == 1 for x in node.buffers.values())
-
-
-def is_key(leaf: AnyArray | jax.ShapeDtypeStruct) -> bool:
-    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def is_number(leaf: object) -> bool:

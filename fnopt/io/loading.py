@@ -243,7 +243,7 @@ def _placed_like(path: str, array: np.ndarray, like: Any, place: Place) -> Any:
     if isinstance(like, np.generic):
         return array[()]
     sharding = placing.sharding_of(like)
-    if paths.is_array(like) and leaves.is_key(like):
+    if paths.is_key(like):
         keys = jax.random.wrap_key_data(placing.copied(array, None), dtype=like.dtype)
         return keys if sharding is None else jax.device_put(keys, sharding)
     return place(path, array, sharding)

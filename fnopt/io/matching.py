@@ -116,7 +116,7 @@ def _with_dtypes_of_like(contents: Contents, expected: dict[str, Any]) -> dict[s
         like: Any = expected.get(path)
         if not paths.is_array(like):
             continue
-        if entry.raw is None or leaves.is_key(like) or np.dtype(like.dtype).str[1:] != entry.raw.dtype.str[1:]:
+        if entry.raw is None or paths.is_key(like) or np.dtype(like.dtype).str[1:] != entry.raw.dtype.str[1:]:
             raise FormatError(f"{path!r} is {like.dtype} in `like`, but in the file it holds {entry.holds}")
         arrays[path] = entry.raw.view(like.dtype)
     return arrays
@@ -132,20 +132,16 @@ def _sentence(kind: str, mismatches: list[str]) -> str:
     return f"Paths {kind}: {', '.join(mismatches[:_SHOWN])}{more}"
 
 
-def _wants_key(like: Any) -> bool:
-    return paths.is_array(like) and leaves.is_key(like)
-
-
 def _stored_form(like: Any) -> Any:
     """A leaf as a file holds it: PRNG keys as their uint32 data."""
-    if not leaves.is_key(like):
+    if not paths.is_key(like):
         return like
     return jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(like.shape, like.dtype))
 
 
 def _converted(array: np.ndarray, impl: str | None, like: Any, from_number: bool) -> np.ndarray | None:
     """The array in `like`'s dtype, or `None` if that would change a value."""
-    if impl is not None or _wants_key(like):
+    if impl is not None or paths.is_key(like):
         return array if array.dtype == np.uint32 and impl == _impl_name(like) else None
     if leaves.is_number(like) or array.dtype == like.dtype:
         return array
@@ -165,7 +161,7 @@ def _converted(array: np.ndarray, impl: str | None, like: Any, from_number: bool
 
 
 def _impl_name(like: Any) -> str | None:
-    if not _wants_key(like):
+    if not paths.is_key(like):
         return None
     data = _stored_form(jax.ShapeDtypeStruct((), like.dtype))
     return jax_internals.key_impl_name(jax.random.wrap_key_data(jnp.zeros(data.shape, data.dtype), dtype=like.dtype))

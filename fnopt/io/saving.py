@@ -146,7 +146,7 @@ def contents_of(tree: PyTree, tables: Pattern | None) -> Contents:
     for path, leaf in nodes.items():
         if leaves.is_packed_arrays(leaf):
             on_host = jax.tree.map(lambda buffer, path=path: _readable(path, buffer), leaf)
-            on_host = jax.tree.map(lambda x: x if leaves.is_key(x) else to_host(x), on_host)
+            on_host = jax.tree.map(lambda x: x if paths.is_key(x) else to_host(x), on_host)
             for name in on_host:
                 _add_array(contents, paths.join(path, name), on_host[name])
         elif isinstance(leaf, Vocabulary):
@@ -190,7 +190,7 @@ def with_words(contents: Contents, words: Iterable[str] | Vocabulary, target: re
 
 
 def _add_array(contents: Contents, path: str, array: Any) -> None:
-    if leaves.is_key(array):
+    if paths.is_key(array):
         contents.key_impls[path] = jax_internals.key_impl_name(array)
         array = jax.random.key_data(array)
     contents.add(path, array)

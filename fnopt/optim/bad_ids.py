@@ -71,8 +71,8 @@ def _largest(lookups: list[_Lookup], state: State) -> BadId:
     for lookup in lookups:
         alike.setdefault(lookup.ids.shape, []).append(lookup)
     largest = jnp.concatenate([jnp.stack([x.ids for x in own]).reshape(len(own), -1).max(1) for own in alike.values()])
-    if axes := jax_internals.varying_axes(largest) - jax_internals.varying_axes(state.step):
-        largest = lax.pmax(largest, tuple(sorted(axes, key=str)))  # Devices that share a state must agree.
+    if axes := jax_internals.varying_beyond(largest, state.step):
+        largest = lax.pmax(largest, axes)  # Devices that share a state must agree.
     facts = [(x.limit, x.first, path_code(x.path)) for own in alike.values() for x in own]
     limits, firsts, codes = np.array(facts, np.int32).T
     bad = jnp.where(largest >= limits, largest - firsts, -1)

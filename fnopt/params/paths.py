@@ -59,6 +59,11 @@ def is_sparse(leaf: object) -> bool:
     return isinstance(leaf, SparseArray)
 
 
+def is_key(leaf: Any) -> bool:
+    """Whether a leaf is an array of typed random keys."""
+    return is_array(leaf) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
 def is_trainable(leaf: Any) -> bool:
     """Whether a leaf is a floating-point array. Integer arrays and PRNG keys are never updated."""
     return is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)

@@ -260,8 +260,8 @@ def _bad_ids(path: str, rows: Rows, watched: Watched) -> Iterator[jax.Array]:
     """Each watch's largest id past the end of the table, or -1, on all the devices that the rows were summed over."""
     for limit, ids in ((limit, ids) for (own, limit), found in watched.items() if own == path for ids in found):
         largest = ids.max(initial=-1)
-        if axes := jax_internals.varying_axes(largest) - jax_internals.varying_axes(rows.terms[0].values):
-            largest = jax.lax.pmax(largest, tuple(sorted(axes, key=str)))
+        if axes := jax_internals.varying_beyond(largest, rows.terms[0].values):
+            largest = jax.lax.pmax(largest, axes)
         yield jnp.where(largest >= limit, largest, -1)[None]
 
 

@@ -158,5 +158,5 @@ def _finished(term: LookupGradient, table: jax.Array, scale: jax.Array | None) -
     """Round to the table's dtype as `jax.grad` does, unscale, and add up the devices on which the table is the same."""
     values = term.values.astype(table.dtype).astype(paths.wide_dtype(table.dtype))
     term = term._replace(values=_unscaled(values, scale))
-    axes = jax_internals.varying_axes(term.values) - jax_internals.varying_axes(table)
-    return summed_over_devices(term, tuple(sorted(axes, key=str))) if axes else term
+    axes = jax_internals.varying_beyond(term.values, table)
+    return summed_over_devices(term, axes) if axes else term

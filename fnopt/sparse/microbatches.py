@@ -41,7 +41,7 @@ def averaged_over(
         {"args": [None if i in kept or (carry and i == 1) else x for i, x in enumerate(args)]}
     )
     split = {path: leaf for path, leaf in leaves.items() if paths.is_array(leaf) and leaf.ndim}
-    keys = {path: leaf for path, leaf in leaves.items() if path not in split and _is_key(leaf)}
+    keys = {path: leaf for path, leaf in leaves.items() if path not in split and paths.is_key(leaf)}
     _check_sizes(count, split)
 
     @functools.partial(jax.jit, inline=True)  # One trace gives the shapes of the sums, and the loop's body.
@@ -75,10 +75,6 @@ def _joined(stacked: RowGradient, count: int) -> RowGradient:
     """The mean of the gradients along a leading axis."""
     grad = jax.tree.map(lambda x: untyped(x).reshape(x.shape[0] * x.shape[1], *x.shape[2:]), stacked)
     return dataclasses.replace(grad, terms=tuple(term._replace(values=term.values / count) for term in grad.terms))
-
-
-def _is_key(leaf: PyTree) -> bool:
-    return paths.is_array(leaf) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def _slices(array: jax.Array, count: int) -> jax.Array:

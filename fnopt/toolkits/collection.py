@@ -236,7 +236,7 @@ def _typed_key(key: Any) -> jax.Array:
         return jax.random.key(key)
     if paths.is_array(key) and key.dtype == np.uint32 and key.ndim == 1:
         return jax.random.wrap_key_data(key)
-    if paths.is_array(key) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and not key.shape:
+    if paths.is_key(key) and not key.shape:
         return key
     raise TypeError(f"A Collection needs one random key, such as jax.random.key(0), but got {key!r}.")
 
